@@ -1,0 +1,154 @@
+// A tile on the CPU: as many snapshots as L has lanes, worked on by one thread.
+// load() and store() transpose between the caller's (batch, width) layout and one lane a snapshot.
+#pragma once
+
+#include <cstring>
+
+#include "../kernels/lanes.h"
+
+namespace pydsse::PYDSSE_VARIANT {
+
+// Brings two ranges of memory into the cache behind other work, a few lines at each step.
+struct ReadAhead {
+    uintptr_t first, second;
+    int lines;
+
+    PYDSSE_INLINE void step() {
+#ifdef __GNUC__
+        for (int k = 0; k < lines; ++k, first += 64, second += 64) {
+            __builtin_prefetch(reinterpret_cast<const void*>(first), 0, 2);
+            __builtin_prefetch(reinterpret_cast<const void*>(second), 0, 2);
+        }
+#endif
+    }
+};
+
+template <class T, class L>
+struct Tile {
+    using Lane = L;
+    static constexpr int lanes = sizeof(L) / sizeof(T);
+    static constexpr int32_t worker = 0, workers = 1;
+    static constexpr uintptr_t cached_bytes = 2 << 20;  // a smaller batch is in the cache already
+
+    int64_t batch, first;
+    int count;  // spare lanes repeat the last snapshot and are not stored
+    int thread;
+    L* unused;
+
+    // This tile's part of `now` and the next tile's part of `next`, if it is given, in a step for each band.
+    ReadAhead read_ahead(const Cx<T>* now, const Cx<T>* next, const Rows& m) const {
+        const uintptr_t row = m.rows * sizeof(Cx<T>), here = reinterpret_cast<uintptr_t>(now) + first * row;
+        const bool worthwhile = lanes > 1 && m.rows == m.columns && batch * row > cached_bytes;
+        return {here, next ? reinterpret_cast<uintptr_t>(next) + (first + lanes) * row : here,
+                worthwhile ? int(lanes * row / 64 / (m.band_count + 1)) + 1 : 0};
+    }
+
+    void sync() const {}
+    L sum_over_workers(L value) const { return value; }
+
+    template <class E>
+    E* array(int32_t size) {
+        E* taken = reinterpret_cast<E*>(unused);
+        unused += int64_t{size} * int64_t{sizeof(E) / sizeof(L)};
+        return taken;
+    }
+
+    // Calls use(k, block, size) with columns k to k + size of the tile's rows, a lane a row.
+    template <class Use>
+    PYDSSE_INLINE void each_block(const T* from, int32_t width, Use use) const {
+        constexpr int size = lanes > 1 ? lanes : 2;
+        const T* rows[lanes];
+        for (int s = 0; s < lanes; ++s) rows[s] = from + (first + (s < count ? s : count - 1)) * width;
+        int32_t k = 0;
+        for (; k + size <= width; k += size) {
+            L block[size];
+            if constexpr (lanes > 1) {
+                PYDSSE_UNROLL
+                for (int s = 0; s < lanes; ++s) std::memcpy(&block[s], rows[s] + k, sizeof(L));
+                transpose(block);
+            } else {
+                block[0] = rows[0][k], block[1] = rows[0][k + 1];
+            }
+            use(k, block, size);
+        }
+        if (k == width) return;
+        L rest[size]{};
+        for (int32_t j = 0; j < width - k; ++j) {
+            for (int s = 0; s < lanes; ++s) reinterpret_cast<T*>(rest + j)[s] = rows[s][k + j];
+        }
+        use(k, rest, width - k);
+    }
+
+    L* load(const T* from, int32_t width, int32_t spare = 0) {
+        L* to = array<L>(width + spare);
+        each_block(from, width, [&](int32_t k, const L* block, int size) {
+            PYDSSE_UNROLL
+            for (int j = 0; j < size; ++j) to[k + j] = block[j];
+        });
+        return to;
+    }
+
+    // Calls use(column, value) without keeping the columns. A GPU stages them in the third argument.
+    template <class Use>
+    PYDSSE_INLINE void visit(const Cx<T>* from, int32_t width, Cx<L>*, Use use) const {
+        each_block(reinterpret_cast<const T*>(from), 2 * width, [&](int32_t k, const L* block, int size) {
+            PYDSSE_UNROLL
+            for (int j = 0; j < size; j += 2) use((k + j) / 2, Cx<L>{block[j], block[j + 1]});
+        });
+    }
+
+    void store(T* to, const L* from, int32_t width) const {
+        to += first * width;
+        int32_t k = 0;
+        if constexpr (lanes > 1) {
+            for (; k + lanes <= width; k += lanes) {
+                L block[lanes];
+                PYDSSE_UNROLL
+                for (int s = 0; s < lanes; ++s) block[s] = from[k + s];
+                transpose(block);
+                PYDSSE_UNROLL
+                for (int s = 0; s < lanes; ++s) {
+                    if (s < count) std::memcpy(to + int64_t{s} * width + k, &block[s], sizeof(L));
+                }
+            }
+            for (; k < width; ++k) {
+                for (int s = 0; s < count; ++s) to[int64_t{s} * width + k] = from[k][s];
+            }
+        } else if (width > 0) {
+            std::memcpy(to, from + k, sizeof(T) * width);
+        }
+    }
+
+    Cx<L>* load(const Cx<T>* from, int32_t width, int32_t spare = 0) {
+        return reinterpret_cast<Cx<L>*>(load(reinterpret_cast<const T*>(from), 2 * width, 2 * spare));
+    }
+
+    void store(Cx<T>* to, const Cx<L>* from, int32_t width) const {
+        store(reinterpret_cast<T*>(to), reinterpret_cast<const L*>(from), 2 * width);
+    }
+
+    // One number a snapshot.
+    L get(const T* from) const {
+        T values[lanes];
+        for (int s = 0; s < lanes; ++s) values[s] = from[first + (s < count ? s : count - 1)];
+        L value;
+        std::memcpy(&value, values, sizeof(L));
+        return value;
+    }
+
+    void put(T* to, L value) const { std::memcpy(to + first, &value, sizeof(T) * count); }
+
+    // Adds the snapshots' values to one element of this thread's row of `sums`.
+    void accumulate(Cx<T>* sums, int32_t width, int32_t index, Cx<L> value) const {
+        Cx<T>& sum = sums[int64_t{thread} * width + index];
+        if constexpr (lanes > 1) {
+            Cx<T> total{};
+            for (int s = 0; s < count; ++s) total.re += value.re[s], total.im += value.im[s];
+            sum = sum + total;
+        } else {
+            sum = sum + value;
+        }
+    }
+};
+
+}  // namespace pydsse::PYDSSE_VARIANT

@@ -1,0 +1,33 @@
+// From each snapshot's taps and statuses to the weights of the terms that they add to Y.
+#pragma once
+
+#include "lanes.h"
+
+namespace pydsse::PYDSSE_VARIANT {
+
+inline int64_t weight_scratch(const Controls& controls, const void* state) {
+    return state ? controls.count + controls.weight_count : 0;
+}
+
+template <class T, class L>
+PYDSSE_INLINE L weight_at(int32_t order, L state) {
+    if (order > 0) return state > T(order - 0.5) ? L{} + T(1) : state * T(0);  // keeps a NaN
+    const L ratio = T(1) / state;
+    return order == -1 ? ratio : ratio * ratio;
+}
+
+template <class Tile, class T>
+PYDSSE_BODY auto load_weights(Tile& tile, const Controls& controls, const T* state) {
+    using L = typename Tile::Lane;
+    auto weights = tile.template array<L>(state ? controls.weight_count : 0);
+    if (!state) return weights;
+    auto states = tile.load(state, controls.count);
+    for (int32_t k = tile.worker; k < controls.weight_count; k += tile.workers) {
+        const Weight w = controls.weights[k];
+        weights[k] = weight_at<T>(w.order, states[w.control]) - weight_at<T>(w.order, T(w.base));
+    }
+    tile.sync();
+    return weights;
+}
+
+}  // namespace pydsse::PYDSSE_VARIANT

@@ -1,0 +1,39 @@
+"""State estimation for unbalanced power distribution feeders."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pydsse.errors import ConvergenceError as ConvergenceError
+    from pydsse.errors import InputError as InputError
+    from pydsse.errors import PydsseError as PydsseError
+    from pydsse.errors import PydsseWarning as PydsseWarning
+    from pydsse.grid.feeder import Feeder as Feeder
+    from pydsse.loading import load_feeder as load_feeder
+    from pydsse.physics.admittance import Admittance as Admittance
+    from pydsse.physics.current import current_loss as current_loss
+    from pydsse.physics.current import current_residual as current_residual
+    from pydsse.physics.flow import power_flow as power_flow
+
+# Each name is imported on first use, so that nothing loads torch or OpenDSS without need.
+_HOMES = {
+    "errors": ("ConvergenceError", "InputError", "PydsseError", "PydsseWarning"),
+    "grid.feeder": ("Feeder",),
+    "loading": ("load_feeder",),
+    "physics.admittance": ("Admittance",),
+    "physics.current": ("current_loss", "current_residual"),
+    "physics.flow": ("power_flow",),
+}
+__all__ = [name for names in _HOMES.values() for name in names]
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"pydsse.{home}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'pydsse' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

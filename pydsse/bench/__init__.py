@@ -1,0 +1,1 @@
+"""Times pydsse beside its peers, in one run and on equal results."""

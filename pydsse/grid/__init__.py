@@ -1,0 +1,1 @@
+"""Feeders as plain arrays, and the only code that talks to OpenDSS."""

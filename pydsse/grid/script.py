@@ -1,0 +1,137 @@
+"""Follows an OpenDSS script through the files that it includes, one model command at a time.
+
+OpenDSS's own Redirect would also run the script's reports, which write files beside the user's.
+It also fails on a file name in the wrong letter case, and recurses without end on a cycle.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PureWindowsPath
+
+from pydsse.errors import FeederError
+
+# These build, edit or solve the model. The other commands report, write files or start programs.
+_MODEL_COMMANDS = frozenset(
+    "new edit more m ~ select solve enable disable reset set open close next sample clear clearall "
+    "calcvoltagebases setkvbase buildy init allocateloads makebuslist makeposseq reduce interpolate rotate "
+    "reconductor setloadandgenkv setbusxy updatestorage batchedit reprocessbuses var cleanup finishtimestep "
+    "remove _initsnap _solvenocontrol _samplecontrols _docontrolactions _solvedirect _solvepflow".split()
+)
+_VALUE = r"""("[^"]*"|'[^']*'|\([^)]*\)|\[[^]]*\]|\{[^}]*\}|[^\s,)\]}"']+)"""
+_FIRST_WORD = re.compile(r"(~|[^\s,=]+)\s*(=?)")
+_ARGUMENT = re.compile(r"[\s,]*(?:\w+\s*=\s*)?" + _VALUE)
+_DATA_FILE = re.compile(r"\b((?:pqcsv|csv|sng|dbl)?file\s*=\s*)" + _VALUE, re.IGNORECASE)
+_DATA_PATH = re.compile(r"\bda(?:t|ta|tap|tapa|tapat|tapath)?\s*=\s*" + _VALUE, re.IGNORECASE)
+_CODE = re.compile(r"""(?:"[^"]*"|'[^']*'|[^!/]|/(?!/))*""")
+_LIBRARY = re.compile(r"""\b(userm\w*|shaftm\w*|dynadl\w*)\s*=\s*(?!none\b|""|'')\S""", re.IGNORECASE)
+MAX_COMMANDS = 5_000_000
+
+
+class ScriptReader:
+    """`commands` lists OpenDSS's commands in its own order, which settles abbreviations."""
+
+    def __init__(self, commands: Sequence[str]) -> None:
+        names = [command.lower() for command in commands]
+        self._meaning = {name[:k]: name for name in reversed(names) for k in range(1, len(name))}
+        self._meaning |= {name: name for name in names}
+        self._variables: dict[str, str] = {}
+        self._count = 0
+
+    def read(self, path: Path) -> Iterator[tuple[str, str]]:
+        """Yields each command, and where it stands."""
+        self._folder = path.parent
+        yield from self._read(path, ())
+
+    def _read(self, path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+        if path.resolve() in parents or len(parents) > 100:
+            raise FeederError(f"{path} includes itself")
+        parents += (path.resolve(),)
+        for number, line in _lines(path):
+            place = f"{path}, line {number}"
+            self._count += 1
+            if self._count > MAX_COMMANDS:
+                raise FeederError(f"{place}: the script runs more than {MAX_COMMANDS:,} commands")
+            first = _FIRST_WORD.match(line)
+            command = None if not first or first[2] else self._meaning.get(first[1].lower())
+            rest = line[first.end() :] if first else ""
+            if command in ("redirect", "compile"):
+                included = self._find(_argument(rest), place, (".dss",))
+                before, self._folder = self._folder, included.parent
+                yield from self._read(included, parents)
+                self._folder = before if command == "redirect" else included.parent
+            elif command in ("buscoords", "latlongcoords"):
+                if found := self._resolve(_argument(rest)):  # only the map needs it
+                    yield f'{command} "{found}"', place
+            elif command == "cd":
+                self._folder = self._resolve(_argument(rest)) or self._folder
+            elif command is None or command in _MODEL_COMMANDS:
+                yield self._model_command(command, line, place), place
+
+    def _model_command(self, command: str | None, line: str, place: str) -> str:
+        if "\0" in line:
+            raise FeederError(f"{place}: this is not UTF-8 text; save the script as UTF-8")
+        if command == "var":
+            self._variables |= {k.lower(): _unquoted(v) for k, v in re.findall(r"(@\w+)\s*=\s*" + _VALUE, line)}
+        if command in ("set", "solve") and (moved := _DATA_PATH.search(line)):
+            self._folder = self._resolve(_unquoted(moved[1])) or self._folder
+            line = _DATA_PATH.sub("", line)
+        lower = line.lower()
+        if any(word in lower for word in ("userm", "shaftm", "dynadl")) and (library := _LIBRARY.search(line)):
+            raise FeederError(f"{place}: {library[1]} would load a program library, which pydsse does not allow")
+        if "file" not in lower:
+            return line
+
+        def absolute(match: re.Match[str]) -> str:
+            # Inside an array, such as mult="file=a.csv", the path needs other quotes than the array's.
+            quote = "'" if line.count('"', 0, match.start()) % 2 else '"'
+            return f"{match[1]}{quote}{self._find(_unquoted(match[2]), place)}{quote}"
+
+        return _DATA_FILE.sub(absolute, line)
+
+    def _find(self, name: str, place: str, suffixes: tuple[str, ...] = ()) -> Path:
+        for suffix in ("", *suffixes):
+            found = self._resolve(name + suffix)
+            if found and found.is_file():
+                return found
+        raise FeederError(f"{place}: there is no file {name!r} in {self._folder}")
+
+    def _resolve(self, name: str) -> Path | None:
+        """Finds a path as Windows would: with either slash, in any letter case."""
+        name = re.sub(r"^@\w+", lambda match: self._variables.get(match[0].lower(), match[0]), name)
+        path = self._folder
+        for part in Path(PureWindowsPath(name).as_posix()).parts:
+            if (path / part).exists():
+                path /= part
+                continue
+            matches = [p for p in path.iterdir() if p.name.lower() == part.lower()] if path.is_dir() else []
+            if len(matches) != 1:
+                return None
+            path = matches[0]
+        return path if name else None
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
+    except OSError as error:
+        raise FeederError(f"{path} cannot be read: {error.strerror}") from error
+    in_comment = False
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.strip(" \t\x1a")
+        in_comment = in_comment or line.startswith("/*")
+        if in_comment:
+            in_comment = "*/" not in line
+            continue
+        if "!" in line or "//" in line:
+            line = code[0].strip() if (code := _CODE.match(line)) else line
+        if line:
+            yield number, line
+
+
+def _argument(text: str) -> str:
+    match = _ARGUMENT.match(text)
+    return _unquoted(match[1]) if match else ""
+
+
+def _unquoted(value: str) -> str:
+    return value[1:-1].strip() if value[0] in "\"'([{" else value

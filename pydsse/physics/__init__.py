@@ -1,0 +1,1 @@
+"""Kirchhoff's law and the power flow: the only code that calls the extension."""

@@ -1,0 +1,38 @@
+"""The public power flow, for NumPy arrays and for torch tensors."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from pydsse.errors import ConvergenceError, InputError, OperandTypeError
+from pydsse.grid.feeder import Feeder
+from pydsse.physics.solver import TOLERANCE, Solver
+
+
+def power_flow(feeder: Feeder, power: Any, *, source: Any = None, state: Any = None, tolerance: float = TOLERANCE) -> Any:
+    """Volts (..., nodes) for kVA set points (..., devices), consumption positive.
+
+    `source` (...) multiplies the script's source voltage, and `state` is (..., controls). A tensor
+    gives a tensor, differentiable in `power` and `source`; anything else gives a NumPy array.
+    Raises ConvergenceError, which keeps the other results, if some snapshots have no solution.
+    """
+    if not isinstance(feeder, Feeder):
+        raise OperandTypeError(f"feeder must come from pydsse.load_feeder, not be a {type(feeder).__name__}")
+    if not 0 < tolerance < 1:
+        raise InputError(f"the tolerance is per unit, between 0 and 1, not {tolerance}")
+    solver, torch = Solver.of(feeder), sys.modules.get("torch")
+    if torch and any(isinstance(given, torch.Tensor) for given in (power, source)):
+        from pydsse.physics.flow_layer import solve_tensors
+
+        voltages, converged = solve_tensors(solver, power, source, state, tolerance)
+        converged = converged.cpu().numpy()
+    else:
+        power = np.asarray(power)
+        if power.dtype.kind not in "iufc":
+            raise OperandTypeError(f"power must hold numbers, not {power.dtype}")
+        solution = solver.solve(power, source, state, tolerance)
+        voltages, converged = solution.voltages.reshape(*power.shape[:-1], solver.nodes), solution.converged
+    if not converged.all():
+        raise ConvergenceError(np.flatnonzero(~converged).tolist(), voltages)
+    return voltages

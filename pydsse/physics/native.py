@@ -1,0 +1,54 @@
+"""The extension, and what every call to it needs."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from pydsse.errors import InputError
+from pydsse.grid.feeder import SwitchedMatrix
+from pydsse.physics import _native  # type: ignore[attr-defined]
+
+extension: Any = _native
+Place = tuple[int, int, int]  # a CUDA device or −1, its stream, CPU threads
+
+
+def threads() -> int:
+    if torch := sys.modules.get("torch"):
+        return torch.get_num_threads()
+    return extension.default_threads()
+
+
+def on_cpu() -> Place:
+    return -1, 0, threads()
+
+
+def address(array: np.ndarray | None) -> int:
+    return 0 if array is None else array.ctypes.data
+
+
+def sparse_table(matrix: SwitchedMatrix, base_state: np.ndarray) -> Any:
+    m = matrix
+    try:
+        return extension.Sparse(
+            *m.shape, m.row, m.column, m.value, m.term_row, m.term_column, m.term_value, m.term_control, m.term_order, base_state
+        )
+    except (ValueError, IndexError) as error:
+        raise InputError(f"the sparse matrix is malformed: {error}") from None
+
+
+class Product:
+    """A SwitchedMatrix that multiplies NumPy batches, each snapshot at its own state."""
+
+    def __init__(self, matrix: SwitchedMatrix, base_state: np.ndarray) -> None:
+        self._native = extension.Matrix(sparse_table(matrix, base_state))
+        self._values = np.ascontiguousarray(matrix.value, np.complex128)
+        self._shape, self._controls = matrix.shape, len(base_state)
+
+    def __call__(self, x: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """(steps, columns) and (steps, controls) to (steps, rows)."""
+        x = np.ascontiguousarray(x, np.complex128).reshape(len(x), self._shape[1])
+        state = np.ascontiguousarray(state, np.float64).reshape(len(x), self._controls)
+        out = np.empty((len(x), self._shape[0]), np.complex128)
+        self._native.product_double(on_cpu(), len(x), False, address(self._values), address(x), 0, address(state), address(out))
+        return out

@@ -1,0 +1,100 @@
+"""The native power flow of one feeder, on NumPy arrays."""
+
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+
+from pydsse.errors import FeederError, InputError, some_of
+from pydsse.grid.feeder import Feeder
+from pydsse.physics.native import address, extension, on_cpu, sparse_table
+
+TOLERANCE = 1e-8
+MAX_ITERATIONS = 300
+
+
+@dataclass(frozen=True)
+class Solution:
+    voltages: np.ndarray  # (steps, nodes), NaN where `converged` is false
+    converged: np.ndarray
+    currents: np.ndarray  # (steps, ports), injected
+    drawn: np.ndarray  # (steps, devices) kVA
+
+
+class Solver:
+    """Orders and factors the feeder's matrix once."""
+
+    _cache: "weakref.WeakKeyDictionary[Feeder, Solver]" = weakref.WeakKeyDictionary()
+
+    def __init__(self, feeder: Feeder) -> None:
+        branches, sources = feeder.branches, feeder.sources
+        self.nodes, self.devices, self.ports = len(feeder.nodes), len(feeder.devices), len(feeder.ports)
+        self.base_state = feeder.state
+        try:
+            siemens_per_kva = 1000 / np.bincount(branches.device)[branches.device] / branches.base_volts**2
+            # Only consumers go into the factored matrix: a negative conductance could cancel a pivot.
+            consumed = np.where(feeder.nominal_power.real > 0, feeder.nominal_power.conj(), 0)
+            start = np.append(feeder.voltages, 0)[branches.ends] @ [1, -1]
+            self.native = extension.Circuit(
+                *(sparse_table(feeder.network, feeder.state), feeder.buses.of_node, feeder.ports, self.devices),
+                *(branches.laws, branches.ends, branches.device, branches.law, branches.base_volts),
+                *(siemens_per_kva, siemens_per_kva * consumed[branches.device], start),
+                *(sparse_table(sources.admittance, feeder.state), sources.scaled, sources.fixed),
+            )
+        except (ValueError, IndexError) as error:
+            raise InputError(f"the feeder's tables are malformed: {error}") from None
+        if feeder.network.shape[0] != self.nodes:
+            raise InputError("the feeder's tables are malformed: Y and the nodes differ in size")
+
+    @classmethod
+    def of(cls, feeder: Feeder) -> "Solver":
+        if feeder not in cls._cache:
+            if feeder.unmodelled:
+                raise FeederError(f"the native power flow does not model {some_of(feeder.unmodelled)} of {feeder.name}")
+            cls._cache[feeder] = cls(feeder)
+        return cls._cache[feeder]
+
+    def conditions(
+        self, batch: tuple[int, ...], source: object, state: object
+    ) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Checked, contiguous (steps,) and (steps, controls); None where the base case holds."""
+        sources = None if source is None else _spread("source", source, batch).ravel()
+        if state is None:
+            return sources, None
+        if np.shape(state)[-1:] != self.base_state.shape:  # type: ignore[arg-type]
+            raise InputError(f"state's last axis must hold the feeder's {len(self.base_state)} controls")
+        states = _spread("state", state, (*batch, len(self.base_state)))
+        return sources, None if (states == self.base_state).all() else states
+
+    def solve(
+        self,
+        power: np.ndarray,
+        source: object = None,
+        state: object = None,
+        tolerance: float = TOLERANCE,
+        with_currents: bool = False,
+    ) -> Solution:
+        """`power` is (..., devices). The results have one flat axis of steps."""
+        if power.shape[-1:] != (self.devices,):
+            raise InputError(f"power has shape {power.shape}, but its last axis must hold the {self.devices} devices")
+        sources, states = self.conditions(power.shape[:-1], source, state)
+        steps, power = int(np.prod(power.shape[:-1])), np.ascontiguousarray(power, np.complex128)
+        voltages, change = np.empty((steps, self.nodes), np.complex128), np.empty(steps)
+        currents, drawn = (np.empty((steps, width * with_currents), np.complex128) for width in (self.ports, self.devices))
+        self.native.solve(
+            *(on_cpu(), steps, address(power), address(sources), address(states), tolerance, MAX_ITERATIONS),
+            *(address(voltages), address(change), address(currents) * with_currents, address(drawn)),
+        )
+        converged = change <= tolerance
+        voltages[~converged] = np.nan
+        return Solution(voltages, converged, currents, drawn)
+
+
+def _spread(name: str, value: object, shape: tuple[int, ...]) -> np.ndarray:
+    array = np.asarray(value)
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    try:
+        return np.array(np.broadcast_to(array, shape), np.float64, order="C")
+    except ValueError:
+        raise InputError(f"{name} has shape {array.shape}, which does not fit {shape}") from None
