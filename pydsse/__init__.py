@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pydsse.data.dataset import load_dataset as load_dataset
+    from pydsse.data.generate import generate as generate
     from pydsse.errors import ConvergenceError as ConvergenceError
     from pydsse.errors import InputError as InputError
     from pydsse.errors import PydsseError as PydsseError
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 
 # Each name is imported on first use, so that nothing loads torch or OpenDSS without need.
 _HOMES = {
+    "data.dataset": ("load_dataset",),
+    "data.generate": ("generate",),
     "errors": ("ConvergenceError", "InputError", "PydsseError", "PydsseWarning"),
     "grid.feeder": ("Feeder",),
     "loading": ("load_feeder",),

@@ -42,6 +42,10 @@ def load_feeder(feeder: str | os.PathLike[str]) -> Feeder:
     return loaded
 
 
+def as_feeder(feeder: Feeder | str | os.PathLike[str]) -> Feeder:
+    return feeder if isinstance(feeder, Feeder) else load_feeder(feeder)
+
+
 def _unmodelled(feeder: Feeder) -> tuple[str, ...]:
     if feeder.unmodelled:
         return feeder.unmodelled

@@ -19,6 +19,7 @@ class Device:
     name: str
     power: complex  # the kVA set point, consumption positive
     gain: tuple[float, float]  # from the script's kW and kvar to the set point's
+    fixed_q: bool  # its kvar ignores multipliers and shapes
     ends: list[tuple[int, int]]  # the ground is −1
     base_volts: float
     law: laws.Law
@@ -57,7 +58,7 @@ def _device(engine: Engine, name: str) -> Device:
     power = complex(gains[0] * _kilowatts(engine, name), gains[1] * engine.number("kvar"))
     if kind == "generator" and engine.text("dispmode") != "default" and np.abs(engine.currents()).max() < 1e-3:
         power = 0j  # it is not dispatched
-    return Device(name, power, gains, ends, base_volts, law, modelled)
+    return Device(name, power, gains, fixed_q, ends, base_volts, law, modelled)
 
 
 def _kilowatts(engine: Engine, name: str) -> float:

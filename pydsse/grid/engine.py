@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from pydsse import limits
 from pydsse.errors import FeederError, PydsseError
 from pydsse.grid import builtin
 from pydsse.grid.script import ScriptReader
@@ -132,6 +133,7 @@ def _commands(engine: Engine, script: str) -> Iterator[tuple[str, str]]:
 def _settle(engine: Engine, script: str) -> None:
     if not engine.dss.Basic.NumCircuits():
         raise FeederError(f"{script} defines no circuit; give the master file, which has 'New Circuit'")
+    limits.require(engine.dss.Circuit.NumNodes(), limits.NODES, f"nodes in {script}")
     for name in list(engine.elements("TPCClass")):
         engine.activate(name)
         opened = engine.open_phases()

@@ -1,8 +1,9 @@
 """A feeder as plain, immutable arrays. Names are lower case and units are physical."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -112,6 +113,31 @@ class Feeder(_ReadOnly):
 
     def __repr__(self) -> str:
         return f"<Feeder {self.name}: {len(self.nodes):,} nodes, {len(self.devices):,} devices>"
+
+    def portable(self) -> "Feeder":
+        """For storing: without the folders of the machine that read it."""
+        return replace(self, script=Path(self.script).name)
+
+    def validate(self) -> None:
+        """Checks the sizes and indices of a feeder that came from a file."""
+        nodes, devices, terminals = len(self.nodes), len(self.devices), len(self.terminals.names)
+        matrices = (self.network, nodes), (self.sources.admittance, nodes), (self.terminals.current, terminals)
+        sizes = [
+            *((array, nodes) for array in (self.base_volts, self.voltages, self.energised, self.floating, self.buses.of_node)),
+            *((self.sources.scaled, nodes), (self.sources.fixed, nodes), (self.state, len(self.controls))),
+            *((self.nominal_power, devices), (self.drawn_power, devices), (self.terminals.node, terminals)),
+        ]
+        ranges = [
+            *((self.ports, nodes), (self.terminals.node, nodes), (self.buses.of_node, len(self.buses.names))),
+            *((self.branches.ends, nodes + 1), (self.branches.device, devices), (self.branches.law, len(self.branches.laws))),
+            *((index, rows) for m, rows in matrices for index in (m.row, m.term_row)),
+            *((index, nodes) for m, _ in matrices for index in (m.column, m.term_column)),
+            *((m.term_control, len(self.controls)) for m, _ in matrices),
+        ]
+        if any(array.shape != (size,) for array, size in sizes) or any(m.shape != (rows, nodes) for m, rows in matrices):
+            raise ValueError("the feeder's arrays differ in size")
+        if any(index.dtype.kind != "i" or ((index < 0) | (index >= limit)).any() for index, limit in ranges):
+            raise ValueError("an index of the feeder is out of range")
 
     @cached_property
     def admittance(self) -> "scipy.sparse.csr_matrix":

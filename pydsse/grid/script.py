@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
+from pydsse import limits
 from pydsse.errors import FeederError
 
 # These build, edit or solve the model. The other commands report, write files or start programs.
@@ -24,7 +25,6 @@ _DATA_FILE = re.compile(r"\b((?:pqcsv|csv|sng|dbl)?file\s*=\s*)" + _VALUE, re.IG
 _DATA_PATH = re.compile(r"\bda(?:t|ta|tap|tapa|tapat|tapath)?\s*=\s*" + _VALUE, re.IGNORECASE)
 _CODE = re.compile(r"""(?:"[^"]*"|'[^']*'|[^!/]|/(?!/))*""")
 _LIBRARY = re.compile(r"""\b(userm\w*|shaftm\w*|dynadl\w*)\s*=\s*(?!none\b|""|'')\S""", re.IGNORECASE)
-MAX_COMMANDS = 5_000_000
 
 
 class ScriptReader:
@@ -49,8 +49,7 @@ class ScriptReader:
         for number, line in _lines(path):
             place = f"{path}, line {number}"
             self._count += 1
-            if self._count > MAX_COMMANDS:
-                raise FeederError(f"{place}: the script runs more than {MAX_COMMANDS:,} commands")
+            limits.require(self._count, limits.SCRIPT_COMMANDS, "or more commands in the script")
             first = _FIRST_WORD.match(line)
             command = None if not first or first[2] else self._meaning.get(first[1].lower())
             rest = line[first.end() :] if first else ""

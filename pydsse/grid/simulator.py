@@ -1,0 +1,110 @@
+"""Steps OpenDSS through snapshots: to move the controls, and for devices that only it models."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from pydsse.errors import FeederError
+from pydsse.grid.controls import find_controls
+from pydsse.grid.devices import Device, read_devices
+from pydsse.grid.engine import Engine, open_engine
+from pydsse.grid.feeder import Feeder
+from pydsse.grid.reader import read_drawn_power
+from pydsse.grid.shapes import pv_output
+
+_PROTECTION = ("fuse", "relay", "recloser", "swtcontrol")  # a simulated overload must not black out the series
+_NETWORK_CONTROLS = {"regcontrol": "transformer", "capcontrol": "capacitor"}
+
+
+class Simulator:
+    """The controls keep their positions from one snapshot to the next, as on a real feeder."""
+
+    def __init__(self, engine: Engine, feeder: Feeder, live: bool) -> None:
+        self._engine, self._feeder = engine, feeder
+        self._controls = find_controls(engine)
+        self._injectors = list(engine.elements("TPCClass"))
+        self._source_pu = {name: engine.number("pu") for name in engine.elements("TPCClass") if name.startswith("vsource.")}
+        self._source, self._order = 1.0, np.argsort(feeder.nodes)
+        self._moving: list[int] = []
+        self.device_controls: list[str] = []  # inverter and dispatch controls, which change set points
+        if live and engine.dss.Solution.ControlMode() != -1:
+            self._free_controls()
+        else:
+            engine.run("set controlmode=off")
+        self._setters = [self._setter(device) for device in read_devices(engine)]
+
+    def _free_controls(self) -> None:
+        engine, index = self._engine, {control.element: k for k, control in enumerate(self._controls)}
+        for name in list(engine.elements("TControlClass")):
+            kind = name.split(".")[0]
+            if kind in _PROTECTION:
+                engine.run(f"disable {name}")
+            elif kind in _NETWORK_CONTROLS:
+                engine.activate(name)
+                element = f"{_NETWORK_CONTROLS[kind]}.{engine.text(_NETWORK_CONTROLS[kind])}"
+                if element not in index:
+                    raise FeederError(f"the state that {name} controls is not a single tap or status; use frozen controls")
+                self._moving.append(index[element])
+            else:
+                self.device_controls.append(name)
+
+    @property
+    def has_moving_controls(self) -> bool:
+        return bool(self._moving or self.device_controls)
+
+    def _setter(self, device: Device) -> Callable[[complex], None]:
+        engine, (kind, short) = self._engine, device.name.split(".", 1)
+        if 0 in device.gain:
+            raise FeederError(f"{device.name} has a multiplier of 0, so OpenDSS cannot be given its power")
+        if kind in ("load", "generator"):
+            interface = engine.dss.Loads if kind == "load" else engine.dss.Generators
+            interface.Name(short)
+            number = interface.Idx()
+
+            def set_power(power: complex) -> None:
+                interface.Idx(number)
+                interface.kW(power.real / device.gain[0])  # this rescales kvar, so it goes first
+                interface.kvar(power.imag / device.gain[1])
+
+            return set_power
+        if kind == "storage":
+            return lambda power: None if power == device.power else engine.run(f"edit {device.name} kw={-power.real!r}")
+        engine.activate(device.name)
+        sun = np.linspace(0, 1.5, 301)
+        kilowatts, first = np.unique(-pv_output(engine, device.name, sun, engine.number("temperature")).real, return_index=True)
+        return lambda power: engine.run(f"edit {device.name} irradiance={np.interp(-power.real, kilowatts, sun[first])}")
+
+    def solve(self, power: np.ndarray, source: float = 1.0) -> bool:
+        for setter, set_point in zip(self._setters, power.tolist(), strict=True):
+            setter(set_point)
+        if source != self._source:
+            self._source = source
+            for name, per_unit in self._source_pu.items():
+                self._engine.run(f"edit {name} pu={float(per_unit * source)!r}")
+        if self._engine.solve():
+            return True
+        self._engine.dss.YMatrix.SolutionInitialized(False)  # or the next snapshot would start from this one
+        return False
+
+    def state(self) -> np.ndarray:
+        state = self._feeder.state.copy()
+        state[self._moving] = [self._controls[k].read(self._engine) for k in self._moving]
+        return state
+
+    def results(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The voltages, the currents injected at the ports, and the power that each device draws."""
+        engine, feeder = self._engine, self._feeder
+        position = np.empty(len(feeder.nodes), np.int64)  # an edit can renumber the engine's nodes
+        position[self._order] = np.argsort(engine.nodes())
+        voltages, injected = engine.voltages(), np.zeros(len(position) + 1, np.complex128)
+        for name in self._injectors:
+            engine.activate(name)
+            np.subtract.at(injected, engine.conductors(), engine.currents())
+        return voltages[position], injected[position[feeder.ports]], read_drawn_power(engine, feeder.devices, voltages)
+
+
+@contextmanager
+def open_simulator(feeder: Feeder, live: bool) -> Iterator[Simulator]:
+    with open_engine(feeder.script) as engine:
+        yield Simulator(engine, feeder, live)

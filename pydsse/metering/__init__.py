@@ -1,0 +1,1 @@
+"""Channels, sensors, the measurement function, noise and gaps, and users' tables."""

@@ -1,0 +1,88 @@
+"""The measurement function: what each channel reads, without noise, in a known state."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.channels import Channels
+from pydsse.physics.native import Product
+
+
+@dataclass(frozen=True)
+class Snapshots:
+    """States of a feeder, one a row."""
+
+    voltages: np.ndarray  # (steps, nodes)
+    currents: np.ndarray  # (steps, ports), injected into the network
+    power: np.ndarray  # (steps, devices), kVA set points
+    drawn: np.ndarray  # (steps, devices), kVA
+    state: np.ndarray  # (steps, controls)
+    source: np.ndarray  # (steps,), as a multiple of the script's source voltage
+
+    def __len__(self) -> int:
+        return len(self.voltages)
+
+    def __getitem__(self, steps: slice | np.ndarray) -> "Snapshots":
+        return Snapshots(*(getattr(self, field.name)[steps] for field in fields(self)))
+
+    def injections(self, feeder: Feeder) -> np.ndarray:
+        """The I of Y·V = I, as (steps, nodes)."""
+        injected = np.zeros(self.voltages.shape, np.complex128)
+        injected[:, feeder.ports] = self.currents
+        return injected
+
+
+_PARTS = {
+    "v": np.abs,
+    "i": np.abs,
+    "vang": lambda z: np.angle(z, deg=True),
+    "iang": lambda z: np.angle(z, deg=True),
+    "vre": np.real,
+    "p": np.real,
+    "tap": np.real,
+    "status": np.real,
+    "vim": np.imag,
+    "q": np.imag,
+}
+
+
+def measure(channels: Channels, snapshots: Snapshots) -> np.ndarray:
+    """(steps, channels), stored column by column."""
+    feeder, voltages = channels.feeder, snapshots.voltages
+    values = np.zeros((len(channels), len(snapshots))).T
+    port = np.full(len(feeder.nodes), -1)
+    port[feeder.ports] = np.arange(len(feeder.ports))
+    if (channels.place == "terminal").any():
+        flows = Product(feeder.terminals.current, feeder.state)(voltages, snapshots.state)
+    if (channels.of("p", "q") & (channels.place == "node")).any():
+        at_ports = voltages.take(feeder.ports, axis=1) * snapshots.currents.conj() / -1000
+
+    for quantity, place in sorted(set(zip(channels.quantity, channels.place, strict=True))):
+        columns = np.flatnonzero((channels.quantity == quantity) & (channels.place == place))
+        index, is_power = channels.index[columns], quantity in ("p", "q")
+        if place == "control":
+            phasor = snapshots.state[:, index]
+        elif place == "device":
+            phasor = snapshots.drawn[:, index]
+        elif place == "terminal":
+            phasor = flows[:, index]
+            if is_power:
+                phasor = voltages[:, feeder.terminals.node[index]] * phasor.conj() / 1000
+        elif is_power:
+            columns, index = columns[port[index] >= 0], index[port[index] >= 0]
+            phasor = at_ports[:, port[index]]
+        else:
+            phasor = voltages[:, index] - (voltages[:, channels.other[columns]] if place == "pair" else 0)
+        values[:, columns] = _PARTS[quantity](phasor)
+    return values
+
+
+def base_case(feeder: Feeder) -> Snapshots:
+    currents = (feeder.admittance @ feeder.voltages)[feeder.ports]
+    arrays = feeder.voltages, currents, feeder.nominal_power, feeder.drawn_power, feeder.state, np.array(1.0)
+    return Snapshots(*(array[None] for array in arrays))
+
+
+def wrapped(degrees: np.ndarray) -> np.ndarray:
+    return (degrees + 180) % 360 - 180
