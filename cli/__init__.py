@@ -1,0 +1,1 @@
+"""The commands: parse, call the library, print. They import the library late, so that --help is quick."""

@@ -10,23 +10,31 @@ if TYPE_CHECKING:
     from pydsse.errors import InputError as InputError
     from pydsse.errors import PydsseError as PydsseError
     from pydsse.errors import PydsseWarning as PydsseWarning
+    from pydsse.estimation import estimate as estimate
+    from pydsse.estimators.store import load_model as load_model
+    from pydsse.evaluation.sweep import evaluate as evaluate
     from pydsse.grid.feeder import Feeder as Feeder
     from pydsse.loading import load_feeder as load_feeder
     from pydsse.physics.admittance import Admittance as Admittance
     from pydsse.physics.current import current_loss as current_loss
     from pydsse.physics.current import current_residual as current_residual
     from pydsse.physics.flow import power_flow as power_flow
+    from pydsse.training.train import train as train
 
 # Each name is imported on first use, so that nothing loads torch or OpenDSS without need.
 _HOMES = {
     "data.dataset": ("load_dataset",),
     "data.generate": ("generate",),
     "errors": ("ConvergenceError", "InputError", "PydsseError", "PydsseWarning"),
+    "estimation": ("estimate",),
+    "estimators.store": ("load_model",),
+    "evaluation.sweep": ("evaluate",),
     "grid.feeder": ("Feeder",),
     "loading": ("load_feeder",),
     "physics.admittance": ("Admittance",),
     "physics.current": ("current_loss", "current_residual"),
     "physics.flow": ("power_flow",),
+    "training.train": ("train",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]
 

@@ -19,7 +19,9 @@ def require(size: int, limit: int, what: str) -> None:
 def require_memory(size_bytes: float, what: str, advice: str) -> None:
     available = memory_bytes()
     if size_bytes > available:
-        raise InputError(f"{what} needs about {size_bytes / 1e9:,.1f} GB, and memory is limited to {available / 1e9:,.1f} GB; {advice}")
+        raise InputError(
+            f"{what} needs about {size_bytes / 1e9:,.1f} GB, and memory is limited to {available / 1e9:,.1f} GB; {advice}"
+        )
 
 
 def memory_bytes() -> float:

@@ -26,19 +26,25 @@ def load_feeder(feeder: str | os.PathLike[str]) -> Feeder:
     path = Path(name).expanduser().absolute()
     if not path.is_file():
         found = "is a folder" if path.is_dir() else "does not exist"
-        raise FeederError(f"{name} {found}; a feeder is an OpenDSS script or one of {', '.join(builtin.NAMES)}")
+        raise FeederError(
+            f"{name} {found}; a feeder is an OpenDSS script or one of {', '.join(builtin.NAMES)}"
+        )
 
     from pydsse.grid.reader import read_feeder
 
     loaded = read_feeder(str(path))
     if unmodelled := _unmodelled(loaded):
         loaded = dataclasses.replace(loaded, unmodelled=unmodelled)
-        warnings.warn(f"the native power flow does not model {some_of(unmodelled)}", PydsseWarning, stacklevel=2)
+        warnings.warn(
+            f"the native power flow does not model {some_of(unmodelled)}", PydsseWarning, stacklevel=2
+        )
     if not loaded.energised.all():
         nodes = np.array(loaded.nodes)[~loaded.energised]
         devices = np.array(loaded.devices)[~loaded.live_devices]
         also = f", with {some_of(devices)}" if len(devices) else ""
-        warnings.warn(f"no source reaches {some_of(nodes)}{also}: they stay at 0 V", PydsseWarning, stacklevel=2)
+        warnings.warn(
+            f"no source reaches {some_of(nodes)}{also}: they stay at 0 V", PydsseWarning, stacklevel=2
+        )
     return loaded
 
 

@@ -49,7 +49,9 @@ def check_folder_is_free(kind: str, out: PathLike | None, force: bool) -> None:
     if not (path / f"{kind}.json").is_file():
         raise InputError(f"{out} is not a pydsse {kind}, so --force will not replace it")
     own = {f"{kind}.json", *read_manifest(path, kind, verify=False)["files"]}
-    if others := [each.name for each in path.iterdir() if each.name not in own and not each.name.startswith(".")]:
+    if others := [
+        each.name for each in path.iterdir() if each.name not in own and not each.name.startswith(".")
+    ]:
         raise InputError(f"{out} also holds {others[0]}, which --force would delete; move it first")
 
 
@@ -130,7 +132,9 @@ def checksum(path: Path) -> int:
 
 def write_manifest(folder: Path, kind: str, facts: dict[str, Any], checksums: dict[str, int | None]) -> None:
     """`checksums` holds those that are known already. None marks a file that users may edit."""
-    files = {p.name: checksums[p.name] if p.name in checksums else checksum(p) for p in sorted(folder.iterdir())}
+    files = {
+        p.name: checksums[p.name] if p.name in checksums else checksum(p) for p in sorted(folder.iterdir())
+    }
     manifest = {"format": FORMATS[kind], **facts, "files": files}
     (folder / f"{kind}.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
 
@@ -138,12 +142,17 @@ def write_manifest(folder: Path, kind: str, facts: dict[str, Any], checksums: di
 def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any]:
     path = folder / f"{kind}.json"
     if not path.is_file():
-        raise InputError(f"{folder} is not a pydsse {kind}: " + (f"it has no {path.name}" if folder.exists() else "it does not exist"))
+        raise InputError(
+            f"{folder} is not a pydsse {kind}: "
+            + (f"it has no {path.name}" if folder.exists() else "it does not exist")
+        )
     with refusing_damage(path):
         manifest = json.loads(path.read_text(encoding="utf-8"))
         version, _ = int(manifest["format"]), dict(manifest["files"])
     if verify and version > FORMATS[kind]:
-        raise InputError(f"{folder} has {kind} format {version}, and this pydsse reads up to {FORMATS[kind]}; upgrade pydsse")
+        raise InputError(
+            f"{folder} has {kind} format {version}, and this pydsse reads up to {FORMATS[kind]}; upgrade pydsse"
+        )
     return manifest
 
 
@@ -164,10 +173,14 @@ def refusing_damage(path: Path) -> Iterator[None]:
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        raise InputError(f"{path} is damaged: {type(error).__name__}: {str(error).splitlines()[0][:150] if str(error) else ''}") from None
+        raise InputError(
+            f"{path} is damaged: {type(error).__name__}: {str(error).splitlines()[0][:150] if str(error) else ''}"
+        ) from None
 
 
 def stored(kind: str) -> list[Path]:
     """The folders under datasets/ or models/, oldest first."""
-    manifests = [path for path in home_of(kind).glob(f"*/{kind}.json") if not path.parent.name.startswith(".")]
+    manifests = [
+        path for path in home_of(kind).glob(f"*/{kind}.json") if not path.parent.name.startswith(".")
+    ]
     return [path.parent for path in sorted(manifests, key=lambda path: (path.stat().st_mtime_ns, path))]

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
+from pydsse.grid import builtin
 from pydsse.grid.feeder import Feeder
 from pydsse.physics.admittance import Admittance
 from pydsse.physics.current import current_loss
@@ -24,13 +25,16 @@ MAX_DENSE_NODES = 1000  # beyond this, dense is far behind CSR and only wastes t
 Runner = Callable[[], tuple[Any, Any]]  # returns the loss, and its gradient as (batch, nodes) or None
 
 
-def bench_kernel(
+def benchmark(
     feeders: Sequence[Feeder], device: torch.device, batches: Sequence[int] = (), progress: Progress = silent
 ) -> list[dict[str, Any]]:
+    feeders = feeders or [builtin.stored("ieee37"), builtin.stored("ieee123")]
     batches = batches or ((1, 256, 8000) if device.type == "cpu" else (1, 256, 8000, 200_000))
     cases = [
         (feeder, batch, threads, backward)
-        for feeder, threads, batch, backward in itertools.product(feeders, thread_counts(device), batches, (False, True))
+        for feeder, threads, batch, backward in itertools.product(
+            feeders, thread_counts(device), batches, (False, True)
+        )
         if batch * len(feeder.nodes) <= 70e6
     ]
     rows = []
@@ -40,9 +44,11 @@ def bench_kernel(
             seconds = _time(feeder, batch, backward, device)
         ours = seconds["pydsse"]
         by_hand = min(seconds[name] for name in ("scipy_by_hand", "csr_by_hand") if name in seconds)
+        by_torch = min(seconds["torch_csr"], seconds.get("torch_dense", np.inf))
         rows.append(
             {
                 "benchmark": "kernel",
+                "peers": "torch",
                 "feeder": feeder.name,
                 "nodes": len(feeder.nodes),
                 "batch": batch,
@@ -50,9 +56,7 @@ def bench_kernel(
                 "threads": threads,
                 "instruction_set": extension.instruction_set() if device.type == "cpu" else "cuda",
                 "seconds": seconds,
-                "vs_torch": min(seconds["torch_csr"], seconds.get("torch_dense", np.inf)) / ours,
-                "vs_by_hand": by_hand / ours,
-                "floor_share": seconds["floor"] / ours,
+                "ratios": {"vs_torch": by_torch / ours, "vs_by_hand": by_hand / ours},
             }
         )
     progress("timing the kernel", len(cases), len(cases))
@@ -60,7 +64,9 @@ def bench_kernel(
 
 
 def _time(feeder: Feeder, batch: int, backward: bool, device: torch.device) -> dict[str, float]:
-    noise = torch.randn(batch, len(feeder.nodes), dtype=torch.complex128, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(
+        batch, len(feeder.nodes), dtype=torch.complex128, generator=torch.Generator().manual_seed(0)
+    )
     v = noise.add_(torch.tensor(feeder.voltages)).to(device)
     i = torch.tensor(feeder.admittance @ feeder.voltages, device=device).repeat(batch, 1)
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta
@@ -75,7 +81,9 @@ def _time(feeder: Feeder, batch: int, backward: bool, device: torch.device) -> d
             require_agreement(name, (difference.norm() / gradient.norm()).item(), 1e-6)
 
     out, real_v, real_i = (torch.view_as_real(x).ravel() for x in (torch.empty_like(v), v, i))
-    floor = (lambda: torch.add(real_v, real_i, out=out)) if backward else (lambda: (real_v.sum(), real_i.sum()))
+    floor = (
+        (lambda: torch.add(real_v, real_i, out=out)) if backward else (lambda: (real_v.sum(), real_i.sum()))
+    )
     return race({**runners, "floor": floor}, device)
 
 
@@ -83,7 +91,9 @@ def _runners(feeder: Feeder, v: Tensor, i: Tensor, backward: bool) -> dict[str, 
     y, adjoint = feeder.admittance, feeder.admittance.conj().T.tocsr()
     native = Admittance(y).to(v.device)
     csr, csr_adjoint = (
-        torch.sparse_csr_tensor(*map(torch.tensor, (m.indptr, m.indices, m.data)), m.shape, device=v.device)
+        torch.sparse_csr_tensor(
+            torch.tensor(m.indptr), torch.tensor(m.indices), torch.tensor(m.data), m.shape
+        ).to(v.device)
         for m in (y, adjoint)
     )
     v_columns, i_columns = v.T.contiguous(), i.T.contiguous()

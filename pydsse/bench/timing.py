@@ -10,7 +10,9 @@ import torch
 from pydsse.errors import PydsseError
 
 
-def race(runners: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5) -> dict[str, float]:
+def race(
+    runners: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
+) -> dict[str, float]:
     """The median seconds a call. The runners take turns, so that a slow spell of the machine hits all of them."""
 
     def seconds_a_call(runner: Callable[[], object], calls: int) -> float:
@@ -25,7 +27,7 @@ def race(runners: Mapping[str, Callable[[], object]], device: torch.device, roun
     times: dict[str, list[float]] = {name: [] for name in runners}
     for turn in range(rounds):
         for name, runner in runners.items():
-            if first[name] < 0.01:
+            if first[name] < 0.05:
                 warm = seconds_a_call(runner, 1)
                 times[name].append(seconds_a_call(runner, int(0.01 / warm) + 1))
             elif first[name] < 0.3 or turn < 2:
@@ -35,7 +37,9 @@ def race(runners: Mapping[str, Callable[[], object]], device: torch.device, roun
 
 def require_agreement(peer: str, difference: float, limit: float) -> None:
     if not difference <= limit:
-        raise PydsseError(f"{peer} and pydsse differ by {difference:.1e}, more than {limit:.0e}, so nothing was timed")
+        raise PydsseError(
+            f"{peer} and pydsse differ by {difference:.1e}, more than {limit:.0e}, so nothing was timed"
+        )
 
 
 def thread_counts(device: torch.device) -> list[int]:

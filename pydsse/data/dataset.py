@@ -2,6 +2,7 @@
 
 import uuid
 import zlib
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import fields
 from functools import cached_property
@@ -26,12 +27,18 @@ MIN_STEPS = 10
 
 def _widths(feeder: Feeder) -> dict[str, tuple[type, tuple[int, ...]]]:
     sizes = (len(feeder.nodes), len(feeder.ports), len(feeder.devices), len(feeder.devices))
-    layouts = [*((np.complex128, (size,)) for size in sizes), (np.float64, (len(feeder.controls),)), (np.float64, ())]
+    layouts = [
+        *((np.complex128, (size,)) for size in sizes),
+        (np.float64, (len(feeder.controls),)),
+        (np.float64, ()),
+    ]
     return {field.name: layout for field, layout in zip(fields(Snapshots), layouts, strict=True)}
 
 
 def bytes_a_step(feeder: Feeder, sensors: Sensors) -> int:
-    return 8 * len(sensors.channels) + sum(np.dtype(kind).itemsize * int(np.prod(width)) for kind, width in _widths(feeder).values())
+    return 8 * len(sensors.channels) + sum(
+        np.dtype(kind).itemsize * int(np.prod(width)) for kind, width in _widths(feeder).values()
+    )
 
 
 class Dataset:
@@ -53,7 +60,9 @@ class Dataset:
 
     def require_splits(self) -> None:
         if self.steps < MIN_STEPS:
-            raise InputError(f"{self.path} has {self.steps} steps, and splitting it needs at least {MIN_STEPS}")
+            raise InputError(
+                f"{self.path} has {self.steps} steps, and splitting it needs at least {MIN_STEPS}"
+            )
 
     @cached_property
     def feeder(self) -> Feeder:
@@ -61,7 +70,9 @@ class Dataset:
 
     @cached_property
     def readings(self) -> Readings:
-        table, sensors = (storage.verified(self.path, self.manifest, name) for name in ("readings.parquet", "sensors.csv"))
+        table, sensors = (
+            storage.verified(self.path, self.manifest, name) for name in ("readings.parquet", "sensors.csv")
+        )
         readings = read_readings(table, self.feeder, sensors, Layout(energy_hours=self.hours))
         if len(readings) != self.steps:
             raise InputError(f"{table} has {len(readings):,} steps, but the dataset has {self.steps:,}")
@@ -74,8 +85,10 @@ class Dataset:
         for name, (kind, width) in _widths(self.feeder).items():
             path = storage.verified(self.path, self.manifest, f"{name}.npy")
             with storage.refusing_damage(path):
-                arrays.append(np.asarray(np.load(path, mmap_mode="r" if all(width) else None, allow_pickle=False)))
-            if (arrays[-1].dtype, arrays[-1].shape) != (kind, (self.steps, *width)):
+                arrays.append(
+                    np.asarray(np.load(path, mmap_mode="r" if all(width) else None, allow_pickle=False))
+                )
+            if arrays[-1].dtype != kind or arrays[-1].shape != (self.steps, *width):
                 raise InputError(f"{path} is damaged: it does not fit the feeder and the steps")
         return Snapshots(*arrays)
 
@@ -108,31 +121,65 @@ class DatasetWriter(ExitStack):
         for name, (kind, width) in _widths(feeder).items():
             path = folder / f"{name}.npy"
             file = self._files[name] = self.enter_context(path.open("wb"))
-            np.lib.format.write_array_header_1_0(file, {"descr": np.dtype(kind).str, "fortran_order": False, "shape": (steps, *width)})
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": np.dtype(kind).str, "fortran_order": False, "shape": (steps, *width)}
+            )
             file.flush()
             self._checksums[name] = storage.checksum(path)
+        self._background = self.enter_context(ThreadPoolExecutor(1))
+        self._writing: Future[None] | None = None
 
-    def append_truth(self, snapshots: Snapshots) -> None:
+    def append(self, snapshots: Snapshots, readings: Readings) -> None:
+        """Returns while the truth is still being written, so the caller must not change it."""
+        if self._writing:
+            self._writing.result()
+        self._writing = self._background.submit(self._append_truth, snapshots)
+        self._append_readings(readings)
+
+    def _append_truth(self, snapshots: Snapshots) -> None:
         for name, file in self._files.items():
             data = np.ascontiguousarray(getattr(snapshots, name)).ravel().data
-            file.write(data)
             self._checksums[name] = zlib.crc32(data, self._checksums[name])
+            file.write(data)
 
-    def append_readings(self, readings: Readings) -> None:
+    def _append_readings(self, readings: Readings) -> None:
         has_gaps = bool(np.isnan(readings.values.sum()))
-        columns = [pa.array(readings.time), *(pa.array(column, from_pandas=has_gaps) for column in readings.values.T)]
+        columns = [
+            pa.array(readings.time),
+            *(pa.array(column, from_pandas=has_gaps) for column in readings.values.T),
+        ]
         table = pa.table(columns, names=["time", *self._sensors.channels.names])
         if self._parquet is None:
             # Noisy doubles do not compress, but the zeros of unloaded nodes do.
-            constant = [name for name, same in zip(table.column_names[1:], (readings.values[:50] == readings.values[0]).all(axis=0), strict=True) if same]
-            options = {"use_dictionary": constant, "compression": "none", "write_statistics": False, "write_page_checksum": True}
-            self._parquet = self.enter_context(pyarrow.parquet.ParquetWriter(self._folder / "readings.parquet", table.schema, **options))
+            constant = [False, *(readings.values[:50] == readings.values[0]).all(axis=0)]
+            codecs = {
+                name: "lz4" if same else "none"
+                for name, same in zip(table.column_names, constant, strict=True)
+            }
+            options = {
+                "use_dictionary": False,
+                "compression": codecs,
+                "write_statistics": False,
+                "write_page_checksum": True,
+            }
+            self._parquet = self.enter_context(
+                pyarrow.parquet.ParquetWriter(self._folder / "readings.parquet", table.schema, **options)
+            )
         self._parquet.write_table(table)
 
     def finish(self, facts: dict[str, Any]) -> None:
+        if self._writing:
+            self._writing.result()
         self.close()
         write_sensors(self._sensors, self._folder / "sensors.csv")
         write_record(self._feeder.portable(), self._folder / "feeder.safetensors")
         checksums: dict[str, int | None] = {f"{name}.npy": total for name, total in self._checksums.items()}
-        facts = {"id": uuid.uuid4().hex, "feeder": self._feeder.name, "fingerprint": self._feeder.fingerprint, **facts}
-        storage.write_manifest(self._folder, "dataset", facts, checksums | {"readings.parquet": None, "sensors.csv": None})
+        facts = {
+            "id": uuid.uuid4().hex,
+            "feeder": self._feeder.name,
+            "fingerprint": self._feeder.fingerprint,
+            **facts,
+        }
+        storage.write_manifest(
+            self._folder, "dataset", facts, checksums | {"readings.parquet": None, "sensors.csv": None}
+        )

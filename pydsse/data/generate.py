@@ -54,9 +54,15 @@ def generate(
         (steps is not None and steps < 1, f"steps must be at least 1, not {steps}"),
         (not 0 <= start <= limits.STEPS, f"start must be between 0 and {limits.STEPS:,}, not {start}"),
         (seed < 0, f"the seed must not be negative, but it is {seed}"),
-        (not 0 <= source_drift <= 0.1, f"the source drift is a share up to 0.1, such as 0.01, not {source_drift:g}"),
+        (
+            not 0 <= source_drift <= 0.1,
+            f"the source drift is a share up to 0.1, such as 0.01, not {source_drift:g}",
+        ),
         (not 0 <= pv <= 10, f"pv is a share of the nominal load up to 10, such as 0.8, not {pv:g}"),
-        (not is_series and (profiles is not None or pv or start), "uniform draws take no profiles, pv or start"),
+        (
+            not is_series and (profiles is not None or pv or start),
+            "uniform draws take no profiles, pv or start",
+        ),
     ):
         if wrong:
             raise InputError(message)
@@ -68,9 +74,17 @@ def generate(
 
     for_power, for_source, for_noise, for_gaps = np.random.default_rng(seed).spawn(4)
     meters = plan_sensors(feeder, sensors, with_states=controls == "live")
-    plan = scenarios.series(feeder, steps, start, profiles, layout, pv, for_power) if is_series else scenarios.uniform(feeder, steps, for_power)
+    plan = (
+        scenarios.series(feeder, steps, start, profiles, layout, pv, for_power)
+        if is_series
+        else scenarios.uniform(feeder, steps, for_power)
+    )
     steps, size = len(plan.time), bytes_a_step(feeder, meters)
-    drift = Wander(1, is_series * DRIFT_MEMORY_HOURS / plan.hours, for_source)(steps)[:, 0] if source_drift else np.zeros(steps)
+    drift = (
+        Wander(1, is_series * DRIFT_MEMORY_HOURS / plan.hours, for_source)(steps)[:, 0]
+        if source_drift
+        else np.zeros(steps)
+    )
     chunk = int(np.clip((128 << 20) // size, 16, 2048)) // 16 * 16
 
     def readings_of(part: slice, clean: np.ndarray) -> Readings:
@@ -83,16 +97,42 @@ def generate(
 
     with storage.staged_folder("dataset", out, feeder.name, force) as staged:
         if steps * size > (free := shutil.disk_usage(staged.path).free):
-            raise InputError(f"{steps:,} steps need {steps * size / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free")
-        with Simulation(feeder, controls == "live") as simulation, DatasetWriter(staged.path, feeder, meters, steps) as writer:
+            raise InputError(
+                f"{steps:,} steps need {steps * size / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free"
+            )
+        with (
+            Simulation(feeder, controls == "live") as simulation,
+            DatasetWriter(staged.path, feeder, meters, steps) as writer,
+        ):
             for first in range(0, steps, chunk):
                 part = slice(first, min(first + chunk, steps))
-                snapshots = simulation.solve(plan.power(part), 1 + source_drift * drift[part], lambda done: progress("solving", done, steps))
-                writer.append_truth(snapshots)
-                writer.append_readings(readings_of(part, measure(meters.channels, snapshots)))
-            facts = {"scenario": scenario, "origin": plan.origin, "steps": steps, "start": start, "hours": plan.hours}
-            facts |= {"controls": controls, "source_drift": source_drift, "pv": pv, "missing": missing, "gaps": gaps}
-            writer.finish(facts | {"seed": seed, "solver": simulation.solver, "nudged_steps": simulation.nudged})
+                snapshots = simulation.solve(
+                    plan.power(part),
+                    1 + source_drift * drift[part],
+                    lambda done: progress("solving", done, steps),
+                )
+                writer.append(snapshots, readings_of(part, measure(meters.channels, snapshots)))
+            facts = {
+                "scenario": scenario,
+                "origin": plan.origin,
+                "steps": steps,
+                "start": start,
+                "hours": plan.hours,
+            }
+            facts |= {
+                "controls": controls,
+                "source_drift": source_drift,
+                "pv": pv,
+                "missing": missing,
+                "gaps": gaps,
+            }
+            writer.finish(
+                facts | {"seed": seed, "solver": simulation.solver, "nudged_steps": simulation.nudged}
+            )
     if simulation.nudged:
-        warnings.warn(f"{simulation.nudged} steps did not converge until their loads were moved by up to 0.5%", PydsseWarning, stacklevel=2)
+        warnings.warn(
+            f"{simulation.nudged} steps did not converge until their loads were moved by up to 0.5%",
+            PydsseWarning,
+            stacklevel=2,
+        )
     return Dataset(staged.final)

@@ -40,7 +40,13 @@ def uniform(feeder: Feeder, steps: int | None, random: np.random.Generator) -> S
 
 
 def series(
-    feeder: Feeder, steps: int | None, start: int, profiles: Source | None, layout: Layout | None, pv: float, random: np.random.Generator
+    feeder: Feeder,
+    steps: int | None,
+    start: int,
+    profiles: Source | None,
+    layout: Layout | None,
+    pv: float,
+    random: np.random.Generator,
 ) -> Scenario:
     """From a profiles table, else the model's own shapes, else made up. `pv` adds rooftop PV behind the loads."""
     if profiles is not None:
@@ -48,10 +54,14 @@ def series(
     else:
         given, follows = _from_shapes(feeder, steps, start)
     is_pv = np.array([name.startswith("pvsystem.") for name in feeder.devices], dtype=bool)
-    made_up = feeder.loads & ~follows[feeder.loads].any()  # beside shaped loads, OpenDSS keeps the others constant
+    made_up = (
+        feeder.loads & ~follows[feeder.loads].any()
+    )  # beside shaped loads, OpenDSS keeps the others constant
     for_loads, for_sun = random.spawn(2)
     customers, sun = Customers(feeder, given.hours, for_loads), Sun(feeder, given.hours, for_sun)
-    has_roof = feeder.loads & (np.random.default_rng(0).permutation(len(is_pv)) % 2 == 0 if feeder.loads.sum() > 3 else True)
+    has_roof = feeder.loads & (
+        np.random.default_rng(0).permutation(len(is_pv)) % 2 == 0 if feeder.loads.sum() > 3 else True
+    )
     roofs = has_roof * np.maximum(feeder.nominal_power.real, 0)
     roofs *= pv * feeder.nominal_power.real[feeder.loads].sum() / (roofs.sum() or 1)
 
@@ -71,7 +81,9 @@ def series(
 
 
 def _calendar(start: int, steps: int, hours: float) -> pd.DatetimeIndex:
-    return pd.DatetimeIndex(START + np.arange(start, start + steps) * (HOUR * round(hours * 3.6e6) // 3_600_000))
+    return pd.DatetimeIndex(
+        START + np.arange(start, start + steps) * (HOUR * round(hours * 3.6e6) // 3_600_000)
+    )
 
 
 def _from_shapes(feeder: Feeder, steps: int | None, start: int) -> tuple[Scenario, np.ndarray]:
@@ -80,33 +92,59 @@ def _from_shapes(feeder: Feeder, steps: int | None, start: int) -> tuple[Scenari
     shapes = None if feeder.script in builtin.NAMES else read_shapes(feeder)
     if shapes is None:
         time = _calendar(start, steps or SERIES_STEPS, 0.25)
-        flat = Scenario("synthetic profiles", time, 0.25, lambda part: np.tile(feeder.nominal_power, (len(time[part]), 1)).copy())
+        flat = Scenario(
+            "synthetic profiles",
+            time,
+            0.25,
+            lambda part: np.tile(feeder.nominal_power, (len(time[part]), 1)).copy(),
+        )
         return flat, np.zeros(len(feeder.devices), bool)
     steps = steps or min(SERIES_STEPS, shapes.steps)
     if steps > shapes.steps:
-        warnings.warn(f"the feeder's shapes repeat after {shapes.steps:,} steps, so the test split repeats the training data", PydsseWarning, stacklevel=2)
+        warnings.warn(
+            f"the feeder's shapes repeat after {shapes.steps:,} steps, so the test split repeats the training data",
+            PydsseWarning,
+            stacklevel=2,
+        )
     time = _calendar(start, steps, shapes.hours)
-    own = Scenario("the feeder's own shapes", time, shapes.hours, lambda part: shapes.power(np.arange(part.start, part.stop) + start))
+    own = Scenario(
+        "the feeder's own shapes",
+        time,
+        shapes.hours,
+        lambda part: shapes.power(np.arange(part.start, part.stop) + start),
+    )
     return own, shapes.curve >= 0
 
 
-def _from_table(feeder: Feeder, steps: int | None, start: int, source: Source, layout: Layout | None) -> tuple[Scenario, np.ndarray]:
+def _from_table(
+    feeder: Feeder, steps: int | None, start: int, source: Source, layout: Layout | None
+) -> tuple[Scenario, np.ndarray]:
     table = read_readings(source, feeder, layout=layout)
     channels, available = table.sensors.channels, len(table) - start
     if (strangers := channels.place != "device").any():
-        raise InputError(f"profiles give p: and q: of devices, such as p:{feeder.devices[0]}, not {some_of(channels[strangers].names)}")
+        raise InputError(
+            f"profiles give p: and q: of devices, such as p:{feeder.devices[0]}, not {some_of(channels[strangers].names)}"
+        )
     if len(set(channels.keys)) < len(channels):
         raise InputError("the profiles give both the power and the energy of one device")
     if available < (steps or 1):
-        raise InputError(f"the profiles have {len(table):,} rows, too few for {steps or 1:,} steps from step {start:,}")
+        raise InputError(
+            f"the profiles have {len(table):,} rows, too few for {steps or 1:,} steps from step {start:,}"
+        )
     hours = float(np.median(np.diff(table.time.asi8))) / 3.6e9 if len(table) > 1 else 0.25
     table = table[start : start + (steps or min(SERIES_STEPS, available))]
     if (blank := np.argwhere(np.isnan(table.values))).size:
-        raise InputError(f"the profile {channels.names[blank[0, 1]]} has no value at {table.time[blank[0, 0]]}; fill its gaps")
+        raise InputError(
+            f"the profile {channels.names[blank[0, 1]]} has no value at {table.time[blank[0, 0]]}; fill its gaps"
+        )
     p, q = (np.flatnonzero(channels.of(part)) for part in "pq")
     follows = np.isin(np.arange(len(feeder.devices)), channels.index)
     if (left := feeder.loads & ~follows).any() and follows[feeder.loads].any():
-        warnings.warn(f"{some_of(np.array(feeder.devices)[left])}: not in the profiles, so kept at nominal power", PydsseWarning, stacklevel=2)
+        warnings.warn(
+            f"{some_of(np.array(feeder.devices)[left])}: not in the profiles, so kept at nominal power",
+            PydsseWarning,
+            stacklevel=2,
+        )
     nominal = feeder.nominal_power[channels.index[p]]
     kvar_per_kw = np.divide(nominal.imag, nominal.real, out=np.zeros(len(p)), where=nominal.real != 0)
 

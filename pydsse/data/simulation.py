@@ -27,7 +27,9 @@ class Simulation(ExitStack):
             self._opendss = self.enter_context(open_simulator(feeder, live))
             if reasons := (*feeder.unmodelled, *self._opendss.device_controls):
                 self.solver = "opendss"
-                warnings.warn(f"OpenDSS solves every step, because of {some_of(reasons)}", PydsseWarning, stacklevel=2)
+                warnings.warn(
+                    f"OpenDSS solves every step, because of {some_of(reasons)}", PydsseWarning, stacklevel=2
+                )
             elif not self._opendss.has_moving_controls:
                 self._opendss = None
 
@@ -42,7 +44,9 @@ class Simulation(ExitStack):
                 state[k] = opendss.state()
                 if self.solver == "opendss":
                     results.append(opendss.results())
-        voltages, currents, drawn = map(np.array, zip(*results, strict=True)) if results else self._natively(power, source, state)
+        voltages, currents, drawn = (
+            map(np.array, zip(*results, strict=True)) if results else self._natively(power, source, state)
+        )
         self._done += len(power)
         tick(self._done)
         return Snapshots(voltages, currents, power, drawn, state, source)
@@ -54,7 +58,11 @@ class Simulation(ExitStack):
 
             def retry(trial: np.ndarray, k: int = k) -> bool:
                 one = solver.solve(trial, source[k], state[k], 100 * TOLERANCE, with_currents=True)
-                found.voltages[k], found.currents[k], found.drawn[k] = one.voltages[0], one.currents[0], one.drawn[0]
+                found.voltages[k], found.currents[k], found.drawn[k] = (
+                    one.voltages[0],
+                    one.currents[0],
+                    one.drawn[0],
+                )
                 return bool(one.converged[0])
 
             if not retry(power[k]):
@@ -67,4 +75,6 @@ class Simulation(ExitStack):
                 power[k] *= factor
                 self.nudged += 1
                 return
-        raise FeederError(f"step {self._done + k:,} has no power flow solution at {power[k].real.sum():,.0f} kW; check the profiles' unit and sign")
+        raise FeederError(
+            f"step {self._done + k:,} has no power flow solution at {power[k].real.sum():,.0f} kW; check the profiles' unit and sign"
+        )

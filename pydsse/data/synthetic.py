@@ -45,14 +45,19 @@ class Customers:
 
     def __init__(self, feeder: Feeder, hours: float, random: np.random.Generator) -> None:
         count, kilowatts, who = len(feeder.devices), np.abs(feeder.nominal_power), np.random.default_rng(0)
-        business = who.random(count) < np.where(np.bincount(feeder.branches.device, minlength=count) > 1, 0.8, 0.2)
+        business = who.random(count) < np.where(
+            np.bincount(feeder.branches.device, minlength=count) > 1, 0.8, 0.2
+        )
         self._class = business * who.choice([1, 2], count, p=[0.7, 0.3])
         self._delay = who.integers(0, 9, count)  # habits differ by up to an hour either way
         self._weather_gain = who.uniform(0.4, 1.6, count)
         spread = np.array([figures[-1] for figures in _CLASSES.values()])[self._class]
         self._spread = spread * np.clip(kilowatts / 10, 0.5, 50) ** -0.3  # large loads pool many customers
         self._weather, self._habit = Wander(1, 60 / hours, random), Wander(count, 30 / hours, random)
-        self._activity, self._power_factor = Wander(count, 0.8 / hours, random), Wander(count, 3 / hours, random)
+        self._activity, self._power_factor = (
+            Wander(count, 0.8 / hours, random),
+            Wander(count, 3 / hours, random),
+        )
 
     def __call__(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         hour, weekend, season = (each[:, None] for each in _clock(times))
@@ -60,9 +65,14 @@ class Customers:
         daily, weather = [], []
         for night, peaks, delay, share, heating, cooling, _ in _CLASSES.values():
             own_hour = hour - delay * weekend - np.linspace(-1, 1, 9)
-            bumps = sum(height * np.exp(-0.5 * (((own_hour - at + 12) % 24 - 12) / width) ** 2) for at, width, height in peaks)
+            bumps = sum(
+                height * np.exp(-0.5 * (((own_hour - at + 12) % 24 - 12) / width) ** 2)
+                for at, width, height in peaks
+            )
             daily.append(night + np.where(weekend, share, 1) * bumps)
-            weather.append((heating * np.maximum(15 - celsius, 0) + cooling * np.maximum(celsius - 20, 0)) / 10)
+            weather.append(
+                (heating * np.maximum(15 - celsius, 0) + cooling * np.maximum(celsius - 20, 0)) / 10
+            )
         p = np.hstack(daily).take(9 * self._class + self._delay, axis=1)
         p *= 1 + np.hstack(weather).take(self._class, axis=1) * self._weather_gain
         p *= np.exp(self._spread * (0.85 * self._activity(len(times)) + 0.5 * self._habit(len(times))))
@@ -79,12 +89,17 @@ class Sun:
         bus = feeder.buses.of_node[feeder.branches.ends[first_branch].min(axis=1) % len(feeder.nodes)]
         east = np.lexsort((bus, feeder.buses.coordinates[bus, 0])).argsort()
         self._strip = east * self._STRIPS // max(len(east), 1)
-        self._overcast, self._clouds = Wander(1, 20 / hours, random), Wander(self._STRIPS, 0.4 / hours, random)
+        self._overcast, self._clouds = (
+            Wander(1, 20 / hours, random),
+            Wander(self._STRIPS, 0.4 / hours, random),
+        )
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
         hour, _, season = _clock(times)
         latitude, declination = np.radians(38), np.radians(23.4) * season
-        height = np.sin(latitude) * np.sin(declination) - np.cos(latitude) * np.cos(declination) * np.cos(hour * np.pi / 12)
+        height = np.sin(latitude) * np.sin(declination) - np.cos(latitude) * np.cos(declination) * np.cos(
+            hour * np.pi / 12
+        )
         clouds = np.cumsum(self._clouds(len(times)), axis=1) / np.sqrt(np.arange(1, self._STRIPS + 1))
         cover = 1 / (1 + np.exp(1.5 - 1.5 * self._overcast(len(times)) - 2 * clouds))
         return (np.maximum(height, 0)[:, None] ** 0.7 * (1 - 0.8 * cover)).take(self._strip, axis=1)

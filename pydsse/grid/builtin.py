@@ -31,7 +31,9 @@ def commands(name: str) -> Iterator[str]:
     for code, figures in data["configurations"].items():
         if "b" in figures:
             figures["c"] = [[1000 * b / _RADIANS_PER_SECOND for b in row] for row in figures.pop("b")]
-        matrices = (f"{key}matrix=[{' | '.join(' '.join(map(repr, row)) for row in m)}]" for key, m in figures.items())
+        matrices = (
+            f"{key}matrix=[{' | '.join(' '.join(map(repr, row)) for row in m)}]" for key, m in figures.items()
+        )
         yield f"new linecode.{code} nphases={len(figures['r'])} units=mi {' '.join(matrices)}"
     for unit, start, end, phases, conns, kv1, kv2, kva, r, x in _rows(data["transformers"]):
         count, nodes = (3, "") if phases == "abc" else (1, _nodes(phases))

@@ -10,7 +10,19 @@ from pydsse.grid.engine import Engine
 # The columns of Feeder.regulators, which has a row for each RegControl that is free to move a tap.
 # It holds |v / ptratio + compensator · i| within band / 2 of vreg, where v is the voltage between two
 # nodes (len(nodes) is the ground) and i the current into the transformer at the first of them.
-REGULATOR_COLUMNS = ("control", "node", "return_node", "ptratio", "vreg", "band", "r", "x", "step", "lowest", "highest")
+REGULATOR_COLUMNS = (
+    "control",
+    "node",
+    "return_node",
+    "ptratio",
+    "vreg",
+    "band",
+    "r",
+    "x",
+    "step",
+    "lowest",
+    "highest",
+)
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,9 @@ def read_regulators(engine: Engine, controls: list[Control], node_count: int) ->
     return np.array(rows, dtype=np.float64).reshape(-1, len(REGULATOR_COLUMNS))
 
 
-def sample_terms(engine: Engine, controls: list[Control], state: np.ndarray) -> list[tuple[int, int, np.ndarray]]:
+def sample_terms(
+    engine: Engine, controls: list[Control], state: np.ndarray
+) -> list[tuple[int, int, np.ndarray]]:
     """Each term as (control, order, primitive matrix); see SwitchedMatrix. This spoils the engine's circuit."""
     samples: list[list[np.ndarray]] = [[] for _ in controls]
     visits = [
@@ -122,7 +136,10 @@ def sample_terms(engine: Engine, controls: list[Control], state: np.ndarray) -> 
             fit = np.linalg.inv(np.vander(1 / np.array(visits[k]), increasing=True))
             _, linear, square = np.tensordot(fit, np.array(samples[k]), axes=1)
             noise = 1e-13 * np.abs(samples[k][0])
-            terms += [(k, order, np.where(np.abs(term) > noise, term, 0)) for order, term in ((-1, linear), (-2, square))]
+            terms += [
+                (k, order, np.where(np.abs(term) > noise, term, 0))
+                for order, term in ((-1, linear), (-2, square))
+            ]
         else:
             terms += [(k, step + 1, term) for step, term in enumerate(np.diff(samples[k], axis=0))]
     return terms

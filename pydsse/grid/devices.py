@@ -56,7 +56,11 @@ def _device(engine: Engine, name: str) -> Device:
         modelled = model in known and engine.text("balanced") == "no"
     gains = (gain, float(np.sign(gain) or 1) if fixed_q else gain)
     power = complex(gains[0] * _kilowatts(engine, name), gains[1] * engine.number("kvar"))
-    if kind == "generator" and engine.text("dispmode") != "default" and np.abs(engine.currents()).max() < 1e-3:
+    if (
+        kind == "generator"
+        and engine.text("dispmode") != "default"
+        and np.abs(engine.currents()).max() < 1e-3
+    ):
         power = 0j  # it is not dispatched
     return Device(name, power, gains, fixed_q, ends, base_volts, law, modelled)
 

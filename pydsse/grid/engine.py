@@ -48,6 +48,11 @@ class Engine:
     def voltages(self) -> np.ndarray:
         return as_complex(self.dss.Circuit.YNodeVArray())
 
+    def live_voltages(self) -> np.ndarray:
+        """The engine's own array, which follows each solution until the circuit is edited."""
+        size = 16 * (self.dss.Circuit.NumNodes() + 1)
+        return np.frombuffer(self.dss.dss_ffi.buffer(self.dss.YMatrix.VVector(), size), np.complex128)[1:]
+
     def nodes(self) -> tuple[str, ...]:
         return tuple(name.lower() for name in self.dss.Circuit.YNodeOrder())
 
@@ -106,7 +111,12 @@ def open_engine(script: str) -> Iterator[Engine]:
         raise OpenDSSMissingError from None
     first_context.Basic.AllowChangeDir(False)  # or a new context moves the working directory
     dss = first_context.NewContext()
-    for allow in (dss.Basic.AllowChangeDir, dss.Basic.AllowEditor, dss.Basic.AllowForms, dss.Basic.AllowDOScmd):
+    for allow in (
+        dss.Basic.AllowChangeDir,
+        dss.Basic.AllowEditor,
+        dss.Basic.AllowForms,
+        dss.Basic.AllowDOScmd,
+    ):
         allow(False)
     engine = Engine(dss, DSSException)
     with tempfile.TemporaryDirectory(prefix="pydsse-") as private:
@@ -149,7 +159,9 @@ def _settle(engine: Engine, script: str) -> None:
             raise FeederError(f"{script}: OpenDSS finds no solution at base load{_suspects(engine)}")
     if not engine.dss.Solution.ControlActionsDone() and controls != "off":
         hunting = re.findall(r"Element=([^,]+)", "\n".join(engine.dss.Solution.EventLog()[-1:]))
-        raise FeederError(f"{script}: the controls never settle at base load ({''.join(hunting) or 'check the bands'})")
+        raise FeederError(
+            f"{script}: the controls never settle at base load ({''.join(hunting) or 'check the bands'})"
+        )
 
 
 def _suspects(engine: Engine) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,7 @@ if TYPE_CHECKING:
     import scipy.sparse
 
 
-def _no(dtype: type) -> np.ndarray:
-    return field(default_factory=lambda: np.zeros(0, dtype))
+_NO_INDICES, _NO_VALUES = partial(np.zeros, 0, np.int64), partial(np.zeros, 0, np.complex128)
 
 
 class _ReadOnly:
@@ -35,11 +34,11 @@ class SwitchedMatrix(_ReadOnly):
     row: np.ndarray
     column: np.ndarray
     value: np.ndarray
-    term_row: np.ndarray = _no(np.int64)
-    term_column: np.ndarray = _no(np.int64)
-    term_value: np.ndarray = _no(np.complex128)
-    term_control: np.ndarray = _no(np.int64)
-    term_order: np.ndarray = _no(np.int64)
+    term_row: np.ndarray = field(default_factory=_NO_INDICES)
+    term_column: np.ndarray = field(default_factory=_NO_INDICES)
+    term_value: np.ndarray = field(default_factory=_NO_VALUES)
+    term_control: np.ndarray = field(default_factory=_NO_INDICES)
+    term_order: np.ndarray = field(default_factory=_NO_INDICES)
 
     def at_base(self) -> "scipy.sparse.csr_matrix":
         import scipy.sparse
@@ -121,20 +120,39 @@ class Feeder(_ReadOnly):
     def validate(self) -> None:
         """Checks the sizes and indices of a feeder that came from a file."""
         nodes, devices, terminals = len(self.nodes), len(self.devices), len(self.terminals.names)
-        matrices = (self.network, nodes), (self.sources.admittance, nodes), (self.terminals.current, terminals)
+        matrices = (
+            (self.network, nodes),
+            (self.sources.admittance, nodes),
+            (self.terminals.current, terminals),
+        )
         sizes = [
-            *((array, nodes) for array in (self.base_volts, self.voltages, self.energised, self.floating, self.buses.of_node)),
+            *(
+                (array, nodes)
+                for array in (
+                    self.base_volts,
+                    self.voltages,
+                    self.energised,
+                    self.floating,
+                    self.buses.of_node,
+                )
+            ),
             *((self.sources.scaled, nodes), (self.sources.fixed, nodes), (self.state, len(self.controls))),
             *((self.nominal_power, devices), (self.drawn_power, devices), (self.terminals.node, terminals)),
         ]
         ranges = [
             *((self.ports, nodes), (self.terminals.node, nodes), (self.buses.of_node, len(self.buses.names))),
-            *((self.branches.ends, nodes + 1), (self.branches.device, devices), (self.branches.law, len(self.branches.laws))),
+            *(
+                (self.branches.ends, nodes + 1),
+                (self.branches.device, devices),
+                (self.branches.law, len(self.branches.laws)),
+            ),
             *((index, rows) for m, rows in matrices for index in (m.row, m.term_row)),
             *((index, nodes) for m, _ in matrices for index in (m.column, m.term_column)),
             *((m.term_control, len(self.controls)) for m, _ in matrices),
         ]
-        if any(array.shape != (size,) for array, size in sizes) or any(m.shape != (rows, nodes) for m, rows in matrices):
+        if any(array.shape != (size,) for array, size in sizes) or any(
+            m.shape != (rows, nodes) for m, rows in matrices
+        ):
             raise ValueError("the feeder's arrays differ in size")
         if any(index.dtype.kind != "i" or ((index < 0) | (index >= limit)).any() for index, limit in ranges):
             raise ValueError("an index of the feeder is out of range")
@@ -150,6 +168,15 @@ class Feeder(_ReadOnly):
         number = np.array([int(node.rsplit(".", 1)[1]) for node in self.nodes])
         per_unit = np.abs(self.voltages) / self.base_volts
         return self.energised & (per_unit > np.where(number <= 3, 0.2, 0.5))
+
+    @cached_property
+    def floating_pairs(self) -> np.ndarray:
+        """(pairs, 2) nodes: the line-to-line voltages of the buses that have no ground."""
+        position = {name: k for k, name in enumerate(self.nodes) if self.floating[k] and self.phase_nodes[k]}
+        buses = dict.fromkeys(name.rsplit(".", 1)[0] for name in position)
+        named = [(f"{bus}.{a}", f"{bus}.{b}") for bus in buses for a, b in ((1, 2), (2, 3), (3, 1))]
+        pairs = [(position[a], position[b]) for a, b in named if a in position and b in position]
+        return np.array(pairs, dtype=np.int64).reshape(-1, 2)
 
     @cached_property
     def source_nodes(self) -> np.ndarray:

@@ -69,5 +69,7 @@ def source_law(model: int, minimum: float, maximum: float, limit_current: bool, 
     return _row((0.0, minimum, maximum), p, q, [0.0, 0.0], 0.0)
 
 
-def _row(edges: Sequence[float], p: np.ndarray, q: np.ndarray, exponents: Sequence[float], cutoff: float) -> Law:
+def _row(
+    edges: Sequence[float], p: np.ndarray, q: np.ndarray, exponents: Sequence[float], cutoff: float
+) -> Law:
     return (*edges, *np.stack([p, q], axis=1).ravel().tolist(), *exponents, cutoff)

@@ -23,13 +23,24 @@ class Element:
 
 
 def read_elements(engine: Engine) -> dict[str, Element]:
-    km_per_unit = {"mi": 1.609344, "kft": 0.3048, "km": 1.0, "m": 1e-3, "ft": 3.048e-4, "in": 2.54e-5, "cm": 1e-5, "mm": 1e-6}
+    km_per_unit = {
+        "mi": 1.609344,
+        "kft": 0.3048,
+        "km": 1.0,
+        "m": 1e-3,
+        "ft": 3.048e-4,
+        "in": 2.54e-5,
+        "cm": 1e-5,
+        "mm": 1e-6,
+    }
     element, elements = engine.dss.CktElement, {}
     for name in engine.elements("TPDClass"):
         km = 0.0
         if name.startswith("line."):  # OpenDSS's default line data are for 1,000 ft
             km = engine.number("length") * km_per_unit.get(engine.text("units"), km_per_unit["kft"])
-        elements[name] = Element(engine.conductors(), engine.primitive(), element.NumConductors(), element.NormalAmps(), km)
+        elements[name] = Element(
+            engine.conductors(), engine.primitive(), element.NumConductors(), element.NormalAmps(), km
+        )
     return elements
 
 
@@ -38,7 +49,9 @@ def assemble(shape: tuple[int, int], stamps: Sequence[Stamp], terms: Sequence[Te
     matrix = scipy.sparse.csr_matrix((value, (row, column)), shape=shape).tocoo()
     term_row, term_column, term_value, term = _entries([stamp for _, _, stamp in terms])
     control, order = np.array([each[:2] for each in terms], dtype=np.int64).reshape(-1, 2)[term].T
-    return SwitchedMatrix(shape, matrix.row, matrix.col, matrix.data, term_row, term_column, term_value, control, order)
+    return SwitchedMatrix(
+        shape, matrix.row, matrix.col, matrix.data, term_row, term_column, term_value, control, order
+    )
 
 
 def _entries(stamps: Sequence[Stamp]) -> tuple[np.ndarray, ...]:
@@ -57,7 +70,8 @@ def admittance_and_terminals(
 ) -> tuple[SwitchedMatrix, Terminals]:
     """`terms` holds (element, control, order, primitive matrix)."""
     index: dict[str, int] = {}
-    at_node, rated_amps, rows = [], [], {}
+    at_node: list[int] = []
+    rated_amps, rows = [], {}
     for name, element in elements.items():
         if name.split(".")[0] not in ("line", "transformer", "autotrans", "reactor"):
             continue
@@ -83,7 +97,11 @@ def admittance_and_terminals(
     current = assemble(
         (len(index), len(nodes)),
         [first_terminal(name, elements[name].primitive) for name in rows],
-        [(control, order, first_terminal(name, block)) for name, control, order, block in terms if name in rows],
+        [
+            (control, order, first_terminal(name, block))
+            for name, control, order, block in terms
+            if name in rows
+        ],
     )
     return network, Terminals(tuple(index), np.array(at_node, dtype=np.int64), np.array(rated_amps), current)
 
@@ -98,4 +116,6 @@ def read_sources(engine: Engine, voltages: np.ndarray) -> Sources:
             nodes, primitive = engine.conductors(), engine.primitive()
             np.add.at(norton[kind], nodes, primitive @ with_ground[nodes] - engine.currents())
             stamps.append((nodes, nodes, primitive))
-    return Sources(assemble((len(voltages), len(voltages)), stamps), norton["vsource"][:-1], norton["isource"][:-1])
+    return Sources(
+        assemble((len(voltages), len(voltages)), stamps), norton["vsource"][:-1], norton["isource"][:-1]
+    )

@@ -32,10 +32,15 @@ def read_feeder(script: str) -> Feeder:
         movable = controls.find_controls(engine)
         state = np.array([control.read(engine) for control in movable], dtype=np.float64)
         regulators = controls.read_regulators(engine, movable, len(nodes))
-        terms = [(movable[k].element, k, order, term) for k, order, term in controls.sample_terms(engine, movable, state)]
+        terms = [
+            (movable[k].element, k, order, term)
+            for k, order, term in controls.sample_terms(engine, movable, state)
+        ]
 
     admittance, terminals = network.admittance_and_terminals(nodes, elements, terms)
-    energised = topology.find_energised(admittance, sources, branches) | (np.abs(voltages) > 1e-3 * base_volts)
+    energised = topology.find_energised(admittance, sources, branches) | (
+        np.abs(voltages) > 1e-3 * base_volts
+    )
     return Feeder(
         name=name,
         script=script,

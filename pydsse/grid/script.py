@@ -70,13 +70,19 @@ class ScriptReader:
         if "\0" in line:
             raise FeederError(f"{place}: this is not UTF-8 text; save the script as UTF-8")
         if command == "var":
-            self._variables |= {k.lower(): _unquoted(v) for k, v in re.findall(r"(@\w+)\s*=\s*" + _VALUE, line)}
+            self._variables |= {
+                k.lower(): _unquoted(v) for k, v in re.findall(r"(@\w+)\s*=\s*" + _VALUE, line)
+            }
         if command in ("set", "solve") and (moved := _DATA_PATH.search(line)):
             self._folder = self._resolve(_unquoted(moved[1])) or self._folder
             line = _DATA_PATH.sub("", line)
         lower = line.lower()
-        if any(word in lower for word in ("userm", "shaftm", "dynadl")) and (library := _LIBRARY.search(line)):
-            raise FeederError(f"{place}: {library[1]} would load a program library, which pydsse does not allow")
+        if any(word in lower for word in ("userm", "shaftm", "dynadl")) and (
+            library := _LIBRARY.search(line)
+        ):
+            raise FeederError(
+                f"{place}: {library[1]} would load a program library, which pydsse does not allow"
+            )
         if "file" not in lower:
             return line
 

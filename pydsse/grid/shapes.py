@@ -24,7 +24,9 @@ class Shapes:
 
     def power(self, steps: np.ndarray) -> np.ndarray:
         """(steps, devices) kVA. A device without a shape keeps its nominal power."""
-        table = np.stack([*(curve[steps % len(curve)] for curve in self.curves), np.full(len(steps), 1 + 1j)], axis=1)
+        table = np.stack(
+            [*(curve[steps % len(curve)] for curve in self.curves), np.full(len(steps), 1 + 1j)], axis=1
+        )
         power = table.take(self.curve, axis=1)
         power.real *= self.scale.real
         power.imag *= self.scale.imag
@@ -63,7 +65,9 @@ def read_shapes(feeder: Feeder) -> Shapes | None:
 
 def _shape_name(engine: Engine, device: str) -> str:
     engine.activate(device)
-    if device.startswith("storage.") or (not device.startswith("pvsystem.") and engine.text("status") == "fixed"):
+    if device.startswith("storage.") or (
+        not device.startswith("pvsystem.") and engine.text("status") == "fixed"
+    ):
         return ""
     return engine.text("yearly") or engine.text("daily") or engine.text("duty")
 
@@ -81,7 +85,9 @@ class _Shape:
     def sampled(self, hours: float) -> np.ndarray:
         if self.times is None:
             return _resampled(self.values, self.hours, hours)
-        return np.interp(hours * np.arange(1, max(1, round(self.times[-1] / hours)) + 1), self.times, self.values)
+        return np.interp(
+            hours * np.arange(1, max(1, round(self.times[-1] / hours)) + 1), self.times, self.values
+        )
 
 
 def _resampled(values: np.ndarray, interval: float, hours: float) -> np.ndarray:
@@ -96,7 +102,9 @@ def _pv_curve(engine: Engine, device: Device, sun: np.ndarray, hours: float) -> 
     if engine.text("p-tcurve") and (name := engine.text("tyearly") or engine.text("tdaily")):
         engine.dss.Basic.SetActiveClass("tshape")
         engine.dss.ActiveClass.Name(name)
-        degrees = np.resize(_resampled(np.array(engine.numbers("temp")), engine.number("interval") or hours, hours), len(sun))
+        degrees = np.resize(
+            _resampled(np.array(engine.numbers("temp")), engine.number("interval") or hours, hours), len(sun)
+        )
     return pv_output(engine, device.name, irradiance, degrees)
 
 

@@ -13,7 +13,12 @@ from pydsse.grid.feeder import Feeder
 from pydsse.grid.reader import read_drawn_power
 from pydsse.grid.shapes import pv_output
 
-_PROTECTION = ("fuse", "relay", "recloser", "swtcontrol")  # a simulated overload must not black out the series
+_PROTECTION = (
+    "fuse",
+    "relay",
+    "recloser",
+    "swtcontrol",
+)  # a simulated overload must not black out the series
 _NETWORK_CONTROLS = {"regcontrol": "transformer", "capcontrol": "capacitor"}
 
 
@@ -24,7 +29,9 @@ class Simulator:
         self._engine, self._feeder = engine, feeder
         self._controls = find_controls(engine)
         self._injectors = list(engine.elements("TPCClass"))
-        self._source_pu = {name: engine.number("pu") for name in engine.elements("TPCClass") if name.startswith("vsource.")}
+        self._source_pu = {
+            name: engine.number("pu") for name in engine.elements("TPCClass") if name.startswith("vsource.")
+        }
         self._source, self._order = 1.0, np.argsort(feeder.nodes)
         self._moving: list[int] = []
         self.device_controls: list[str] = []  # inverter and dispatch controls, which change set points
@@ -44,7 +51,9 @@ class Simulator:
                 engine.activate(name)
                 element = f"{_NETWORK_CONTROLS[kind]}.{engine.text(_NETWORK_CONTROLS[kind])}"
                 if element not in index:
-                    raise FeederError(f"the state that {name} controls is not a single tap or status; use frozen controls")
+                    raise FeederError(
+                        f"the state that {name} controls is not a single tap or status; use frozen controls"
+                    )
                 self._moving.append(index[element])
             else:
                 self.device_controls.append(name)
@@ -69,11 +78,17 @@ class Simulator:
 
             return set_power
         if kind == "storage":
-            return lambda power: None if power == device.power else engine.run(f"edit {device.name} kw={-power.real!r}")
+            return lambda power: (
+                None if power == device.power else engine.run(f"edit {device.name} kw={-power.real!r}")
+            )
         engine.activate(device.name)
         sun = np.linspace(0, 1.5, 301)
-        kilowatts, first = np.unique(-pv_output(engine, device.name, sun, engine.number("temperature")).real, return_index=True)
-        return lambda power: engine.run(f"edit {device.name} irradiance={np.interp(-power.real, kilowatts, sun[first])}")
+        kilowatts, first = np.unique(
+            -pv_output(engine, device.name, sun, engine.number("temperature")).real, return_index=True
+        )
+        return lambda power: engine.run(
+            f"edit {device.name} irradiance={np.interp(-power.real, kilowatts, sun[first])}"
+        )
 
     def solve(self, power: np.ndarray, source: float = 1.0) -> bool:
         for setter, set_point in zip(self._setters, power.tolist(), strict=True):
@@ -101,7 +116,11 @@ class Simulator:
         for name in self._injectors:
             engine.activate(name)
             np.subtract.at(injected, engine.conductors(), engine.currents())
-        return voltages[position], injected[position[feeder.ports]], read_drawn_power(engine, feeder.devices, voltages)
+        return (
+            voltages[position],
+            injected[position[feeder.ports]],
+            read_drawn_power(engine, feeder.devices, voltages),
+        )
 
 
 @contextmanager

@@ -43,7 +43,9 @@ def read_base_volts(engine: Engine, buses: Buses, voltages: np.ndarray) -> np.nd
     if wrong.any():
         ratings = _ratings(engine)
         misfit = np.abs(np.log(np.where(highest > 0, highest, ratings[0])[:, None] / ratings))
-        base = np.where(wrong & ((base == 0) | (misfit.min(axis=1) < 0.2)), ratings[misfit.argmin(axis=1)], base)
+        base = np.where(
+            wrong & ((base == 0) | (misfit.min(axis=1) < 0.2)), ratings[misfit.argmin(axis=1)], base
+        )
     return base[buses.of_node]
 
 
@@ -55,7 +57,9 @@ def _ratings(engine: Engine) -> np.ndarray:
             kilovolts.append(engine.number("basekv") / (3**0.5 if engine.number("phases") > 1 else 1))
     for name in engine.elements("TPDClass"):
         if name.startswith(("transformer.", "autotrans.")):
-            numbers = np.reshape(engine.dss.CktElement.NodeOrder(), (engine.dss.CktElement.NumTerminals(), -1))
+            numbers = np.reshape(
+                engine.dss.CktElement.NodeOrder(), (engine.dss.CktElement.NumTerminals(), -1)
+            )
             for kv, ends in zip(engine.numbers("kvs"), numbers, strict=True):
                 between_phases = len(ends) > 2 or np.isin(ends, (1, 2, 3)).all()
                 kilovolts.append(kv / (3**0.5 if between_phases else 1))
@@ -71,7 +75,9 @@ def find_energised(network: SwitchedMatrix, sources: Sources, branches: Branches
     return np.isin(island, island[(sources.scaled != 0) | (sources.fixed != 0)])
 
 
-def find_floating(network: SwitchedMatrix, sources: Sources, voltages: np.ndarray, base_volts: np.ndarray) -> np.ndarray:
+def find_floating(
+    network: SwitchedMatrix, sources: Sources, voltages: np.ndarray, base_volts: np.ndarray
+) -> np.ndarray:
     """A system floats if a current common to its phases moves it far more than a balanced one does."""
     live = np.abs(voltages) > 0.2 * base_volts
     matrix = network.at_base() + sources.admittance.at_base()

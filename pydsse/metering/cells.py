@@ -12,7 +12,7 @@ import zipfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -26,7 +26,7 @@ from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 from pydsse.metering.numbers import NotANumberError, to_floats
 
-Source = str | os.PathLike[str] | pd.DataFrame
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 IsHeading = Callable[[str], bool]
 _BLANKS = pa.array(["", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"])
 _SAMPLE_LINES = 50
@@ -81,13 +81,27 @@ def read_cells(source: Source, what: str, is_heading: IsHeading, decimal: str | 
         return _cells(str(path), stem, names, columns, decimal, delimiter == ";")
     except InputError:
         raise
-    except (OSError, EOFError, ValueError, KeyError, csv.Error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
+    except (
+        OSError,
+        EOFError,
+        ValueError,
+        KeyError,
+        csv.Error,
+        lzma.LZMAError,
+        zipfile.BadZipFile,
+        pa.ArrowException,
+    ) as error:
         hint = "; save it as UTF-8" if "UTF" in str(error).upper() else ""
         raise InputError(f"{path} cannot be read: {' '.join(str(error).split())[:200]}{hint}") from None
 
 
 def _cells(
-    label: str, stem: str, names: Sequence[Any], columns: Sequence[Any], decimal: str | None, comma_is_likely: bool = False
+    label: str,
+    stem: str,
+    names: Sequence[Any],
+    columns: Sequence[Any],
+    decimal: str | None,
+    comma_is_likely: bool = False,
 ) -> Cells:
     limits.require(len(names), limits.CHANNELS, f"columns in {label}")
     kept: dict[str, pa.ChunkedArray] = {}
@@ -124,8 +138,11 @@ def _from_frame(frame: pd.DataFrame) -> tuple[list[Any], list[pa.ChunkedArray]]:
     for level in range(frame.index.nlevels):
         index = frame.index.get_level_values(level)
         if index.name is not None or not pd.api.types.is_integer_dtype(index):
-            names.insert(0, index.name or "index"), series.insert(0, index.to_series())
-    return names, [pa.chunked_array(pa.array(each.astype("string") if each.dtype == object else each)) for each in series]
+            names.insert(0, index.name or "index")
+            series.insert(0, index.to_series())
+    return names, [
+        pa.chunked_array(pa.array(each.astype("string") if each.dtype == object else each)) for each in series
+    ]
 
 
 def _from_workbook(path: Path, is_heading: IsHeading) -> tuple[list[Any], list[pa.ChunkedArray]]:
@@ -137,20 +154,32 @@ def _from_workbook(path: Path, is_heading: IsHeading) -> tuple[list[Any], list[p
         return "" if cell.value is None else str(cell.value)
 
     book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    sheets = {sheet.title: [[text(cell) for cell in row] for row in sheet.iter_rows()] for sheet in book.worksheets}
+    sheets = {
+        sheet.title: [[text(cell) for cell in row] for row in sheet.iter_rows()] for sheet in book.worksheets
+    }
     filled = {title: rows for title, rows in sheets.items() if any(map(any, rows))}
     if len(filled) != 1:
-        raise InputError(f"{path} has {len(filled)} sheets with data ({', '.join(filled)}); save the table alone")
+        raise InputError(
+            f"{path} has {len(filled)} sheets with data ({', '.join(filled)}); save the table alone"
+        )
     (rows,) = filled.values()
-    columns = list(itertools.zip_longest(*rows[_header_row(rows[:_SAMPLE_LINES], is_heading) :], fillvalue=""))
-    return [column[0] for column in columns], [pa.chunked_array([column[1:]], pa.string()) for column in columns]
+    columns = list(
+        itertools.zip_longest(*rows[_header_row(rows[:_SAMPLE_LINES], is_heading) :], fillvalue="")
+    )
+    return [column[0] for column in columns], [
+        pa.chunked_array([column[1:]], pa.string()) for column in columns
+    ]
 
 
 def _open(path: Path) -> BinaryIO:
     suffix = path.suffix.lower()
     if suffix == ".zip":
         with zipfile.ZipFile(path) as archive:
-            members = [name for name in archive.namelist() if not name.startswith("__MACOSX") and not name.endswith("/")]
+            members = [
+                name
+                for name in archive.namelist()
+                if not name.startswith("__MACOSX") and not name.endswith("/")
+            ]
             if len(members) != 1:
                 raise InputError(f"{path} holds {len(members)} files; unpack it")
             return archive.open(members[0])  # type: ignore[return-value]
@@ -160,9 +189,15 @@ def _open(path: Path) -> BinaryIO:
 
 def _from_text(path: Path, is_heading: IsHeading) -> tuple[list[str], list[pa.ChunkedArray], str]:
     with _open(path) as file:
-        data = file.read(limits.FILE_BYTES + 1) if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip") else file.read()
+        data = (
+            file.read(limits.FILE_BYTES + 1)
+            if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip")
+            else file.read()
+        )
     limits.require(len(data), limits.FILE_BYTES, f"bytes in {path}, unpacked")
-    lines = list(itertools.islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace"), _SAMPLE_LINES))
+    lines = list(
+        itertools.islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace"), _SAMPLE_LINES)
+    )
     if any("\0" in line for line in lines):
         raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8, Parquet or xlsx")
     if not any(line.strip() for line in lines):
@@ -200,7 +235,9 @@ def _from_text(path: Path, is_heading: IsHeading) -> tuple[list[str], list[pa.Ch
     )
     if ragged:
         row = ragged[0]
-        raise InputError(f"{path}: the row {row.text[:60]!r} has {row.actual_columns} cells, but the table has {width} columns")
+        raise InputError(
+            f"{path}: the row {row.text[:60]!r} has {row.actual_columns} cells, but the table has {width} columns"
+        )
     return names, table.columns, delimiter
 
 

@@ -50,7 +50,9 @@ class Channels:
 
     def __getitem__(self, which: np.ndarray) -> "Channels":
         names = tuple(self.names[k] for k in np.arange(len(self))[which])
-        return Channels(self.feeder, names, self.quantity[which], self.place[which], self.index[which], self.other[which])
+        return Channels(
+            self.feeder, names, self.quantity[which], self.place[which], self.index[which], self.other[which]
+        )
 
     @cached_property
     def is_energy(self) -> np.ndarray:
@@ -59,7 +61,10 @@ class Channels:
     @cached_property
     def keys(self) -> tuple[str, ...]:
         """Equal for channels that measure the same thing."""
-        return tuple(f"{quantity}:{name.split(':', 1)[1]}" for quantity, name in zip(self.quantity, self.names, strict=True))
+        return tuple(
+            f"{quantity}:{name.split(':', 1)[1]}"
+            for quantity, name in zip(self.quantity, self.names, strict=True)
+        )
 
     @cached_property
     def meter(self) -> np.ndarray:
@@ -77,19 +82,33 @@ class Channels:
 
 
 def parse_channels(feeder: Feeder, names: Iterable[str]) -> Channels:
-    lists = {"node": feeder.nodes, "device": feeder.devices, "terminal": feeder.terminals.names, "control": feeder.controls}
+    lists = {
+        "node": feeder.nodes,
+        "device": feeder.devices,
+        "terminal": feeder.terminals.names,
+        "control": feeder.controls,
+    }
     known = {place: {name: k for k, name in enumerate(listed)} for place, listed in lists.items()}
     cleaned = tuple(map(normalised, names))
     parsed = [_parse(name, known) for name in cleaned]
     quantity, place, index, other = ([row[k] for row in parsed] for k in range(4))
-    return Channels(feeder, cleaned, np.array(quantity, "U6"), np.array(place, "U8"), np.array(index, np.int64), np.array(other, np.int64))
+    return Channels(
+        feeder,
+        cleaned,
+        np.array(quantity, "U6"),
+        np.array(place, "U8"),
+        np.array(index, np.int64),
+        np.array(other, np.int64),
+    )
 
 
 def _parse(name: str, known: dict[str, dict[str, int]]) -> tuple[str, str, int, int]:
     written, colon, where = name.partition(":")
     quantity, nodes = ENERGY.get(written, written), known["node"]
     if not colon or quantity not in PLACES:
-        raise InputError(f"{name!r} is not a channel: write quantity:place, with one of {', '.join(QUANTITIES)}")
+        raise InputError(
+            f"{name!r} is not a channel: write quantity:place, with one of {', '.join(QUANTITIES)}"
+        )
     found = []
     for place in PLACES[quantity]:
         if place == "pair" and where.count(".") == 2:
@@ -99,9 +118,15 @@ def _parse(name: str, known: dict[str, dict[str, int]]) -> tuple[str, str, int, 
         elif (key := name if place == "control" else where) in known.get(place, ()):
             found.append((quantity, place, known[place][key], len(nodes)))
     if len(found) > 1:
-        raise InputError(f"channel {name} could be at the {found[0][1]} or at the {found[1][1]} of that name; rename one")
+        raise InputError(
+            f"channel {name} could be at the {found[0][1]} or at the {found[1][1]} of that name; rename one"
+        )
     if not found:
         places = [place for place in PLACES[quantity] if place != "pair"]
-        options = (key if place == "control" else f"{written}:{key}" for place in places for key in known[place])
-        raise InputError(f"the feeder has no {' or '.join(places)} for channel {name}{nearest(name, options)}")
+        options = (
+            key if place == "control" else f"{written}:{key}" for place in places for key in known[place]
+        )
+        raise InputError(
+            f"the feeder has no {' or '.join(places)} for channel {name}{nearest(name, options)}"
+        )
     return found[0]

@@ -26,7 +26,11 @@ def check_gaps(ratio: float, kind: str) -> None:
 
 
 def draw_gaps(
-    channels: Channels, shape: tuple[int, ...], ratio: float | np.ndarray, kind: str, random: np.random.Generator
+    channels: Channels,
+    shape: tuple[int, ...],
+    ratio: float | np.ndarray,
+    kind: str,
+    random: np.random.Generator,
 ) -> np.ndarray:
     """A mask (*shape, channels) of readings to hide. The last axis of `shape` is time."""
     if kind == "reading":

@@ -1,5 +1,6 @@
 """The measurement function: what each channel reads, without noise, in a known state."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -33,7 +34,7 @@ class Snapshots:
         return injected
 
 
-_PARTS = {
+_PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "v": np.abs,
     "i": np.abs,
     "vang": lambda z: np.angle(z, deg=True),

@@ -16,7 +16,9 @@ class NotANumberError(ValueError):
 def to_floats(columns: dict[str, pa.ChunkedArray], decimal: str | None, comma_is_likely: bool) -> np.ndarray:
     """(rows, columns), stored column by column."""
     values = np.empty((len(columns), len(next(iter(columns.values()), ())))).T
-    is_text = {name: pa.types.is_string(c.type) or pa.types.is_large_string(c.type) for name, c in columns.items()}
+    is_text = {
+        name: pa.types.is_string(c.type) or pa.types.is_large_string(c.type) for name, c in columns.items()
+    }
     stubborn = {}
     for k, (name, column) in enumerate(columns.items()):
         try:
@@ -24,13 +26,19 @@ def to_floats(columns: dict[str, pa.ChunkedArray], decimal: str | None, comma_is
         except pa.ArrowException:
             stubborn[name] = column.cast(pa.string())
     if stubborn or decimal == ",":
-        text = {name: column.cast(pa.string()) for name, column in columns.items() if is_text[name] or name in stubborn}
+        text = {
+            name: column.cast(pa.string())
+            for name, column in columns.items()
+            if is_text[name] or name in stubborn
+        }
         decimal = decimal or _decimal_mark(text, comma_is_likely)
         for k, name in enumerate(columns):
             if name in stubborn or (name in text and decimal == ","):
                 values[:, k] = _converted(name, text[name], decimal)
     if np.isinf(values).any():
-        raise NotANumberError(f"column {list(columns)[int(np.isinf(values).any(axis=0).argmax())]} holds an infinity")
+        raise NotANumberError(
+            f"column {list(columns)[int(np.isinf(values).any(axis=0).argmax())]} holds an infinity"
+        )
     return values
 
 
@@ -43,7 +51,9 @@ def _decimal_mark(columns: dict[str, pa.ChunkedArray], comma_is_likely: bool) ->
     for name, column in columns.items():
         either = pc.match_substring_regex(column, _EITHER)
         for mark in ",.":
-            if _first(column, pc.and_not(pc.match_substring_regex(column, _pattern(mark, fraction="")), either)):
+            if _first(
+                column, pc.and_not(pc.match_substring_regex(column, _pattern(mark, fraction="")), either)
+            ):
                 return mark
         if cell := _first(column, pc.and_(either, pc.match_substring(column, ","))):
             doubtful = name, cell
@@ -64,7 +74,9 @@ def _converted(name: str, column: pa.ChunkedArray, decimal: str) -> np.ndarray:
     if name.startswith("status:"):
         word = pc.index_in(pc.ascii_lower(column), pa.array(list(_WORDS)))
         column = pc.coalesce(pa.array(list(_WORDS.values())).take(word), column)
-    valid = pc.and_(pc.match_substring_regex(column, _pattern(decimal)), pc.match_substring_regex(column, r"^[^eE]*\d"))
+    valid = pc.and_(
+        pc.match_substring_regex(column, _pattern(decimal)), pc.match_substring_regex(column, r"^[^eE]*\d")
+    )
     if cell := _first(column, pc.invert(valid)):
         mark = f" with the table's decimal mark {decimal!r}" if set(cell) <= set("0123456789+-.,") else ""
         raise NotANumberError(f"{cell[:40]!r} in column {name} is not a number{mark}")

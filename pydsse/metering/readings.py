@@ -17,8 +17,12 @@ from pydsse.metering.cells import Cells, Source, read_cells
 from pydsse.metering.channels import QUANTITIES, normalised, parse_channels
 from pydsse.metering.sensors import SensorFile, Sensors, default_sensors, read_sensor_file
 
-_TIME_NAME = re.compile(r"(?!.*(zone|:))(.*[^a-z])?(time|date|datetime|datum|zeit|timestamp|zeitstempel|ts|fecha|interval.?end)([^a-z].*)?")
-_KEY_NAME = re.compile(r"(channel|meter|bus|node|device|load|sensor|tag|point|name|id)[ _-]?(name|id|no|number)?")
+_TIME_NAME = re.compile(
+    r"(?!.*(zone|:))(.*[^a-z])?(time|date|datetime|datum|zeit|timestamp|zeitstempel|ts|fecha|interval.?end)([^a-z].*)?"
+)
+_KEY_NAME = re.compile(
+    r"(channel|meter|bus|node|device|load|sensor|tag|point|name|id)[ _-]?(name|id|no|number)?"
+)
 _CHANNEL = re.compile(rf"({'|'.join(QUANTITIES)}):\S+")
 SPREAD_ENERGY_SHARE = 0.1  # how far the power at an instant may be from the mean of a longer interval
 
@@ -27,7 +31,9 @@ SPREAD_ENERGY_SHARE = 0.1  # how far the power at an instant may be from the mea
 class Layout:
     """What a table does not say about itself. docs/readings.md explains each field."""
 
-    quantities: Mapping[str, str] = field(default_factory=dict)  # a file's stem or a column, to a quantity or "ignore"
+    quantities: Mapping[str, str] = field(
+        default_factory=dict
+    )  # a file's stem or a column, to a quantity or "ignore"
     time_column: str | None = None
     day_first: bool | None = None
     timezone: str | None = None
@@ -98,7 +104,10 @@ def _check(layout: Layout) -> None:
         raise InputError(f"the decimal mark is . or , and not {layout.decimal!r}")
     if layout.energy_hours is not None and not layout.energy_hours > 0:
         raise InputError(f"an energy interval is a positive number of hours, not {layout.energy_hours}")
-    if layout.every and not (re.search("[a-zA-Z]", layout.every) and pd.to_timedelta(layout.every, errors="coerce") > pd.Timedelta(0)):
+    if layout.every and not (
+        re.search("[a-zA-Z]", layout.every)
+        and pd.to_timedelta(layout.every, errors="coerce") > pd.Timedelta(0)
+    ):
         raise InputError(f"{layout.every!r} is not an interval, such as 15min or 1h")
 
 
@@ -107,11 +116,15 @@ class _Namer:
 
     def __init__(self, feeder: Feeder, listed: SensorFile, layout: Layout) -> None:
         self.meters, self.places = listed.meter, {*feeder.nodes, *feeder.devices}
-        self.quantities = {normalised(name): normalised(quantity) for name, quantity in layout.quantities.items()}
+        self.quantities = {
+            normalised(name): normalised(quantity) for name, quantity in layout.quantities.items()
+        }
         self.used: set[str] = set()
         for quantity in self.quantities.values():
             if quantity not in (*QUANTITIES, "ignore"):
-                raise InputError(f"{quantity!r} is not a quantity; use one of {', '.join(QUANTITIES)} or ignore")
+                raise InputError(
+                    f"{quantity!r} is not a quantity; use one of {', '.join(QUANTITIES)} or ignore"
+                )
 
     def ignores(self, *names: str) -> bool:
         self.used.update(names)
@@ -139,7 +152,9 @@ class _Namer:
 
 def _blocks(source: Source, namer: _Namer, layout: Layout) -> Iterator[_Block]:
     def is_heading(name: str) -> bool:
-        return name == normalised(layout.time_column) or any(each.fullmatch(name) for each in (_CHANNEL, _TIME_NAME))
+        return name == normalised(layout.time_column) or any(
+            each.fullmatch(name) for each in (_CHANNEL, _TIME_NAME)
+        )
 
     table = read_cells(source, "readings", is_heading, layout.decimal)
     stamps, rest = _time_column(table, layout)
@@ -161,12 +176,17 @@ def _blocks(source: Source, namer: _Namer, layout: Layout) -> Iterator[_Block]:
     except InputError as error:
         raise InputError(f"{table.label}: {error}") from None
     if not key:
-        yield _Block(table.label, time, [namer.channel(table, name, None) for name in columns], table.numbers(columns))
+        yield _Block(
+            table.label, time, [namer.channel(table, name, None) for name in columns], table.numbers(columns)
+        )
         return
 
     bare = len(columns) == 1 and columns[0] not in (*namer.quantities, *QUANTITIES)
     names = {
-        k: [namer.channel(table, name, None if bare and f"{name}:{each}" not in namer.meters else each) for each in columns]
+        k: [
+            namer.channel(table, name, None if bare and f"{name}:{each}" not in namer.meters else each)
+            for each in columns
+        ]
         for k, name in enumerate(keys)
         if not namer.ignores(name)
     }
@@ -193,7 +213,9 @@ def _time_column(table: Cells, layout: Layout) -> tuple[pa.ChunkedArray, list[st
             if pc.all(pc.match_substring_regex(table.text(hour), r"^\d?\d:\d\d")).as_py():
                 days = pc.replace_substring(table.text(day), " 00:00:00", "")
                 return pc.binary_join_element_wise(days, table.text(hour), " "), rest
-    problem = f"several columns of times ({some_of(found)})" if found else f"no time column among {some_of(names)}"
+    problem = (
+        f"several columns of times ({some_of(found)})" if found else f"no time column among {some_of(names)}"
+    )
     raise InputError(f"{table.label} has {problem}; name the right one with --time-column")
 
 
@@ -201,7 +223,9 @@ def _merged(blocks: list[_Block], layout: Layout) -> tuple[pd.DatetimeIndex, lis
     if not blocks:
         raise InputError("there are no readings")
     if len({block.time.tz is None for block in blocks}) > 1:
-        raise InputError("some readings have a time zone and some have none; give the missing one with --timezone")
+        raise InputError(
+            "some readings have a time zone and some have none; give the missing one with --timezone"
+        )
     first = blocks[0]
     names = list(dict.fromkeys(name for block in blocks for name in block.names))
     is_clean = len(blocks) == 1 and len(names) == len(first.names) and first.time.is_unique
@@ -214,7 +238,9 @@ def _merged(blocks: list[_Block], layout: Layout) -> tuple[pd.DatetimeIndex, lis
     time = pd.DatetimeIndex(grid.astype("datetime64[us]"))
     time = time if first.time.tz is None else time.tz_localize("UTC").tz_convert(first.time.tz)
     limits.require(len(time), limits.STEPS, "time stamps")
-    limits.require_memory(8.0 * len(time) * len(names), "a table of these readings", "align their stamps with --every")
+    limits.require_memory(
+        8.0 * len(time) * len(names), "a table of these readings", "align their stamps with --every"
+    )
 
     pieces: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {name: [] for name in names}
     for block, instant in zip(blocks, instants, strict=True):
@@ -248,8 +274,15 @@ def _with_energy_as_power(readings: Readings, layout: Layout) -> Readings:
         if not len(ends):
             continue
         interval = 3.6e9 * layout.energy_hours if layout.energy_hours else _interval(name, ends)
-        if len(ends) > 8 and (np.diff(energy) >= 0).all() and energy[0] > 5 * np.diff(energy).mean() > 0 and not layout.energy_hours:
-            raise InputError(f"{name} only ever rises, like a register's total; give the energy of each interval")
+        if (
+            len(ends) > 8
+            and (np.diff(energy) >= 0).all()
+            and energy[0] > 5 * np.diff(energy).mean() > 0
+            and not layout.energy_hours
+        ):
+            raise InputError(
+                f"{name} only ever rises, like a register's total; give the energy of each interval"
+            )
         hours[k] = interval / 3.6e9
         covering = np.minimum(np.searchsorted(ends, instants), len(ends) - 1)
         inside = (ends[covering] >= instants) & (ends[covering] - instants < 0.98 * interval)
@@ -264,5 +297,7 @@ def _interval(name: str, ends: np.ndarray) -> float:
     spacing = np.diff(ends)
     shortest = spacing[spacing < 1.2 * spacing.min()] if len(spacing) else spacing
     if not len(shortest) or len(shortest) < len(spacing) / 4:
-        raise InputError(f"the stamps of {name} are too few or too irregular to show its interval; give --energy-hours")
+        raise InputError(
+            f"the stamps of {name} are too few or too irregular to show its interval; give --energy-hours"
+        )
     return float(np.median(shortest))

@@ -61,16 +61,27 @@ class SensorFile:
     meter: dict[str, str] = field(default_factory=dict)
     scale: dict[str, float] = field(default_factory=dict)
 
+    @classmethod
+    def of(cls, sensors: Sensors) -> "SensorFile":
+        names = sensors.channels.names
+        return cls(names, dict(zip(names, zip(sensors.absolute, sensors.share, strict=True), strict=True)))
+
     def applied_to(self, sensors: Sensors) -> Sensors:
         pairs = zip(sensors.channels.names, sensors.absolute, sensors.share, strict=True)
-        sigma = np.array([self.sigma.get(name, default) for name, *default in pairs], dtype=float).reshape(-1, 2)
+        sigma = np.array([self.sigma.get(name, default) for name, *default in pairs], dtype=float).reshape(
+            -1, 2
+        )
         return Sensors(sensors.channels, *sigma.T)
 
 
 def default_sensors(channels: Channels) -> Sensors:
-    absolute, share = np.array([DEFAULT_SIGMA[quantity] for quantity in channels.quantity], dtype=float).reshape(-1, 2).T
+    absolute, share = (
+        np.array([DEFAULT_SIGMA[quantity] for quantity in channels.quantity], dtype=float).reshape(-1, 2).T
+    )
     parts, volts = channels.of("vre", "vim"), np.append(channels.feeder.base_volts, 0)
-    absolute[parts] = share[parts] * np.hypot(volts[channels.index[parts]], 2**0.5 * volts[channels.other[parts]])
+    absolute[parts] = share[parts] * np.hypot(
+        volts[channels.index[parts]], 2**0.5 * volts[channels.other[parts]]
+    )
     share[parts] = 0
     return Sensors(channels, absolute, share)
 
@@ -78,9 +89,15 @@ def default_sensors(channels: Channels) -> Sensors:
 def read_sensor_file(source: cells.Source, feeder: Feeder) -> SensorFile:
     table = cells.read_cells(source, "sensors", lambda name: name == "channel")
     if "channel" not in table.columns:
-        raise InputError(f"{table.label} needs the columns channel,sigma, but it has {','.join(table.columns)}")
-    if strangers := [name for name in table.columns if name not in ("channel", "sigma", "meter", "scale", "note")]:
-        raise InputError(f"{table.label}: the column {strangers[0]!r} is not one of channel, sigma, meter, scale, note")
+        raise InputError(
+            f"{table.label} needs the columns channel,sigma, but it has {','.join(table.columns)}"
+        )
+    if strangers := [
+        name for name in table.columns if name not in ("channel", "sigma", "meter", "scale", "note")
+    ]:
+        raise InputError(
+            f"{table.label}: the column {strangers[0]!r} is not one of channel, sigma, meter, scale, note"
+        )
     names = [normalised(name or "") for name in table.text("channel").to_pylist()]
     if not names:
         raise InputError(f"{table.label} lists no channels")
@@ -114,18 +131,24 @@ def read_sensor_file(source: cells.Source, feeder: Feeder) -> SensorFile:
 def write_sensors(sensors: Sensors, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         rows = zip(sensors.channels.names, sensors.absolute, sensors.share, strict=True)
-        lines = [(name, f"{100 * share:.12g}%" if share else f"{absolute:.12g}") for name, absolute, share in rows]
+        lines = [
+            (name, f"{100 * share:.12g}%" if share else f"{absolute:.12g}") for name, absolute, share in rows
+        ]
         csv.writer(file, lineterminator="\n").writerows([("channel", "sigma"), *lines])
 
 
-def plan_sensors(feeder: Feeder, plan: str | os.PathLike[str] | pd.DataFrame, with_states: bool = False) -> Sensors:
+def plan_sensors(
+    feeder: Feeder, plan: str | os.PathLike[str] | pd.DataFrame, with_states: bool = False
+) -> Sensors:
     """`plan` is hybrid, injections or a sensors table."""
     if not isinstance(plan, str) or plan not in PLANS:
         if isinstance(plan, str) and not Path(plan).exists():
             raise InputError(f"the sensors {plan!r} are neither {' nor '.join(PLANS)} nor a file")
         listed = read_sensor_file(plan, feeder)
         return listed.applied_to(default_sensors(parse_channels(feeder, listed.names)))
-    names = _hybrid(feeder) if plan == "hybrid" else [f"{part}:{node}" for part in "pq" for node in feeder.nodes]
+    names = (
+        _hybrid(feeder) if plan == "hybrid" else [f"{part}:{node}" for part in "pq" for node in feeder.nodes]
+    )
     sensors = default_sensors(parse_channels(feeder, [*names, *feeder.controls * with_states]))
     return sensors if plan == "hybrid" else sensors.with_power_noise(0)
 

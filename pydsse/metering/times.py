@@ -32,18 +32,30 @@ def _parsed(stamps: pd.Series, day_first: bool | None) -> pd.DatetimeIndex:
     text = text.str.replace(r"([ T])24:00", r"\g<1>00:00", regex=True)
     zoned = text.str.contains(_OFFSET, regex=True)
     if zoned.any() and not zoned.all():
-        raise InputError(f"the time {stamps[zoned].iloc[0]!r} has an offset, but {stamps[~zoned].iloc[0]!r} has none")
-    text = text.str.replace(r"(?i)\s*(?:utc|gmt)(?=[+-])", "", regex=True)  # dateutil reads UTC+1 as one hour behind
+        raise InputError(
+            f"the time {stamps[zoned].iloc[0]!r} has an offset, but {stamps[~zoned].iloc[0]!r} has none"
+        )
+    text = text.str.replace(
+        r"(?i)\s*(?:utc|gmt)(?=[+-])", "", regex=True
+    )  # dateutil reads UTC+1 as one hour behind
     times = pd.to_datetime(text, format="ISO8601", utc=bool(zoned.any()), errors="coerce")
     if times.isna().any():
-        dated = text.str.contains(r"\d{4}|\d[ -][A-Za-z]{3,}[ -]\d", regex=True)  # else today's date would be filled in
+        dated = text.str.contains(
+            r"\d{4}|\d[ -][A-Za-z]{3,}[ -]\d", regex=True
+        )  # else today's date would be filled in
         try:
             with warnings.catch_warnings(action="error", category=FutureWarning):
-                times = pd.to_datetime(text.where(dated), format="mixed", utc=bool(zoned.any()), errors="coerce")
+                times = pd.to_datetime(
+                    text.where(dated), format="mixed", utc=bool(zoned.any()), errors="coerce"
+                )
         except (ValueError, FutureWarning):
-            raise InputError(f"the time zone of {stamps.iloc[0]!r} is ambiguous; write an offset, such as -05:00") from None
+            raise InputError(
+                f"the time zone of {stamps.iloc[0]!r} is ambiguous; write an offset, such as -05:00"
+            ) from None
     if times.isna().any():
-        raise InputError(f"{stamps[times.isna()].iloc[0]!r} is not a date and time; write them as 2024-01-31 17:45")
+        raise InputError(
+            f"{stamps[times.isna()].iloc[0]!r} is not a date and time; write them as 2024-01-31 17:45"
+        )
     return pd.DatetimeIndex(times) + pd.to_timedelta(midnight.astype(int), unit="D")
 
 
@@ -71,10 +83,14 @@ def _year_first(stamps: pd.Series, day_first: bool | None) -> pd.Series:
             day_first = True
         else:
             example = stamps[parts.index[first != second][0]]
-            raise InputError(f"{example!r} could have the day or the month first; give --day-first or --month-first")
+            raise InputError(
+                f"{example!r} could have the day or the month first; give --day-first or --month-first"
+            )
     day, month = (parts[0], parts[2]) if day_first else (parts[2], parts[0])
     if (wrong := month.astype(int) > 12).any():
-        raise InputError(f"{stamps[parts.index[wrong][0]]!r} does not have the {'day' if day_first else 'month'} first")
+        raise InputError(
+            f"{stamps[parts.index[wrong][0]]!r} does not have the {'day' if day_first else 'month'} first"
+        )
     year = parts[3].where(parts[3].str.len() == 4, "20" + parts[3])
     return (year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + parts[4]).combine_first(stamps)
 
@@ -94,5 +110,7 @@ def in_zone(times: pd.DatetimeIndex, zone: datetime.tzinfo, series: np.ndarray |
     newest_first = len(times) > 1 and (np.diff(times.asi8) < 0).mean() > 0.5
     local = times.tz_localize(zone, ambiguous=repeat == newest_first, nonexistent="NaT")
     if local.hasnans:
-        raise InputError(f"{times[local.isna()][0]} does not exist in {zone}; if the meters ignore summer time, name a fixed zone such as Etc/GMT+6")
+        raise InputError(
+            f"{times[local.isna()][0]} does not exist in {zone}; if the meters ignore summer time, name a fixed zone such as Etc/GMT+6"
+        )
     return local

@@ -3,7 +3,7 @@
 import copy
 import itertools
 import weakref
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import scipy.sparse
@@ -21,7 +21,7 @@ class Pattern:
     """
 
     _handles = itertools.count()
-    _alive: "weakref.WeakValueDictionary[int, Pattern]" = weakref.WeakValueDictionary()
+    _alive: ClassVar["weakref.WeakValueDictionary[int, Pattern]"] = weakref.WeakValueDictionary()
 
     def __init__(self, matrix: SwitchedMatrix, base_state: np.ndarray) -> None:
         self.matrix, self.base_state = matrix, base_state
@@ -83,7 +83,9 @@ class Admittance:
 
 def _entries_of(matrix: Any) -> SwitchedMatrix:
     if not scipy.sparse.issparse(matrix):
-        raise OperandTypeError(f"Admittance takes a SciPy sparse matrix or a feeder, not {type(matrix).__name__}")
+        raise OperandTypeError(
+            f"Admittance takes a SciPy sparse matrix or a feeder, not {type(matrix).__name__}"
+        )
     if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
         raise InputError(f"an admittance matrix must be square, not {matrix.shape}")
     try:  # SciPy's own conversions trust the indices

@@ -59,7 +59,9 @@ def _operands(y: Admittance, v: Tensor, i: Tensor, state: State) -> tuple[Tensor
     return values, state.expand(*v.shape[:-1], -1) if state.ndim == 1 else state
 
 
-def _check(pattern: Pattern, values: Tensor | None, v: Tensor, i: Tensor | None, state: Tensor | None) -> None:
+def _check(
+    pattern: Pattern, values: Tensor | None, v: Tensor, i: Tensor | None, state: Tensor | None
+) -> None:
     """All that stands between a caller and the kernel's memory."""
     check_complex("v", v, pattern.nodes, "nodes")
     if i is not None:
@@ -74,7 +76,9 @@ def _check(pattern: Pattern, values: Tensor | None, v: Tensor, i: Tensor | None,
 
 def _check_like(v: Tensor, name: str, other: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> None:
     if other.dtype is not dtype or other.layout is not torch.strided:
-        raise OperandTypeError(f"{name} must be a dense {dtype} tensor to go with v, not {other.dtype} ({other.layout})")
+        raise OperandTypeError(
+            f"{name} must be a dense {dtype} tensor to go with v, not {other.dtype} ({other.layout})"
+        )
     if other.shape != shape:
         raise InputError(f"{name} must have shape {tuple(shape)}, not {tuple(other.shape)}")
     if other.device != v.device:
@@ -87,7 +91,9 @@ def _is_eager(*tensors: Tensor) -> bool:
     return all(type(tensor) is Tensor or type(tensor) is torch.nn.Parameter for tensor in tensors)
 
 
-def _product(values: Tensor, x: Tensor, offset: Tensor | None, state: Tensor | None, handle: int, adjoint: bool) -> Tensor:
+def _product(
+    values: Tensor, x: Tensor, offset: Tensor | None, state: Tensor | None, handle: int, adjoint: bool
+) -> Tensor:
     """Y·x − offset, or the same with Y's conjugate transpose."""
     pattern = Pattern.find(handle)
     _check(pattern, values, x, offset, state)
@@ -147,11 +153,22 @@ def _save_outer(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _outer_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     left, right = ctx.saved_tensors
-    return _multiply(grad, right, None, None, ctx.handle, False), _multiply(grad, left, None, None, ctx.handle, True), None
+    return (
+        _multiply(grad, right, None, None, ctx.handle, False),
+        _multiply(grad, left, None, None, ctx.handle, True),
+        None,
+    )
 
 
 def _fused(
-    values: Tensor, v: Tensor, i: Tensor, state: Tensor | None, pattern: Pattern, weight: float, for_v: bool, for_i: bool
+    values: Tensor,
+    v: Tensor,
+    i: Tensor,
+    state: Tensor | None,
+    pattern: Pattern,
+    weight: float,
+    for_v: bool,
+    for_i: bool,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """The loss, and the gradients that are asked for."""
     _check(pattern, values, v, i, state)
@@ -162,7 +179,9 @@ def _fused(
     grad_v, grad_i = torch.empty_like(v) if for_v else None, torch.empty_like(v) if for_i else None
     kernel = pattern.native.loss_double if v.dtype is torch.complex128 else pattern.native.loss_single
     inputs = values.data_ptr(), v.data_ptr(), i.data_ptr(), pointer(state)
-    kernel(place_of(v), batch, *inputs, weight / (size or 1), loss.data_ptr(), pointer(grad_v), pointer(grad_i))
+    kernel(
+        place_of(v), batch, *inputs, weight / (size or 1), loss.data_ptr(), pointer(grad_v), pointer(grad_i)
+    )
     return loss if batch == 1 else loss.sum(), grad_v, grad_i
 
 
@@ -200,7 +219,14 @@ class _EagerLoss(torch.autograd.Function):
 
 
 def _loss(
-    values: Tensor, v: Tensor, i: Tensor, state: Tensor | None, handle: int, weight: float, for_v: bool, for_i: bool
+    values: Tensor,
+    v: Tensor,
+    i: Tensor,
+    state: Tensor | None,
+    handle: int,
+    weight: float,
+    for_v: bool,
+    for_i: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     loss, *gradients = _fused(values, v, i, state, Pattern.find(handle), weight, for_v, for_i)
     grad_v, grad_i = (v.new_empty(0) if gradient is None else gradient for gradient in gradients)
@@ -223,7 +249,13 @@ def _loss_backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, .
     if tuple(ctx.needs_input_grad[:3]) != (False, *ctx.has) or torch.is_grad_enabled():
         gradients = _recomputed_gradients(ctx, grad, ctx.handle, ctx.weight)
     else:
-        gradients = [None, *(ready * grad if has else None for ready, has in zip(ctx.saved_tensors[4:], ctx.has, strict=True))]
+        gradients = [
+            None,
+            *(
+                ready * grad if has else None
+                for ready, has in zip(ctx.saved_tensors[4:], ctx.has, strict=True)
+            ),
+        ]
     return *gradients, *[None] * 5
 
 

@@ -10,7 +10,9 @@ from pydsse.grid.feeder import Feeder
 from pydsse.physics.solver import TOLERANCE, Solver
 
 
-def power_flow(feeder: Feeder, power: Any, *, source: Any = None, state: Any = None, tolerance: float = TOLERANCE) -> Any:
+def power_flow(
+    feeder: Feeder, power: Any, *, source: Any = None, state: Any = None, tolerance: float = TOLERANCE
+) -> Any:
     """Volts (..., nodes) for kVA set points (..., devices), consumption positive.
 
     `source` (...) multiplies the script's source voltage, and `state` is (..., controls). A tensor
@@ -22,11 +24,12 @@ def power_flow(feeder: Feeder, power: Any, *, source: Any = None, state: Any = N
     if not 0 < tolerance < 1:
         raise InputError(f"the tolerance is per unit, between 0 and 1, not {tolerance}")
     solver, torch = Solver.of(feeder), sys.modules.get("torch")
+    voltages: Any
     if torch and any(isinstance(given, torch.Tensor) for given in (power, source)):
         from pydsse.physics.flow_layer import solve_tensors
 
-        voltages, converged = solve_tensors(solver, power, source, state, tolerance)
-        converged = converged.cpu().numpy()
+        voltages, solved = solve_tensors(solver, power, source, state, tolerance)
+        converged = solved.cpu().numpy()
     else:
         power = np.asarray(power)
         if power.dtype.kind not in "iufc":

@@ -11,7 +11,9 @@ from pydsse.physics.solver import MAX_ITERATIONS, Solver
 from pydsse.physics.tensors import check_complex, dense, place_of, pointer
 
 
-def solve_tensors(solver: Solver, power: Any, source: Any, state: Any, tolerance: float) -> tuple[Tensor, Tensor]:
+def solve_tensors(
+    solver: Solver, power: Any, source: Any, state: Any, tolerance: float
+) -> tuple[Tensor, Tensor]:
     """Complex128 voltages (..., nodes), and which snapshots converged. The rest are NaN, with no gradient."""
     power = power if isinstance(power, Tensor) else torch.tensor(np.asarray(power), device=source.device)
     power = power.to(torch.complex128)
@@ -19,7 +21,9 @@ def solve_tensors(solver: Solver, power: Any, source: Any, state: Any, tolerance
     batch = tuple(power.shape[:-1])
     if isinstance(state, Tensor) and state.requires_grad:
         raise InputError("there is no gradient for state; detach it")
-    checked = solver.conditions(batch, *(x.detach().cpu() if isinstance(x, Tensor) else x for x in (source, state)))
+    checked = solver.conditions(
+        batch, *(x.detach().cpu() if isinstance(x, Tensor) else x for x in (source, state))
+    )
     sources, states = (None if x is None else torch.from_numpy(x).to(power.device) for x in checked)
     if isinstance(source, Tensor):
         sources = source.to(power.device, torch.float64).expand(batch).reshape(-1)
@@ -52,7 +56,14 @@ class _PowerFlow(torch.autograd.Function):
         grad, grad_power = dense(grad), torch.empty_like(power)
         grad_source = power.new_empty(converged.numel(), dtype=torch.float64)
         ctx.solver.native.adjoint(
-            *(place_of(power), converged.numel(), power.data_ptr(), pointer(state), ctx.tolerance, MAX_ITERATIONS),
+            *(
+                place_of(power),
+                converged.numel(),
+                power.data_ptr(),
+                pointer(state),
+                ctx.tolerance,
+                MAX_ITERATIONS,
+            ),
             *(voltages.data_ptr(), grad.data_ptr(), grad_power.data_ptr(), grad_source.data_ptr()),
         )
         if not ctx.all_converged:

@@ -19,6 +19,10 @@ def threads() -> int:
     return extension.default_threads()
 
 
+def describe_build() -> str:
+    return f"instruction set {extension.instruction_set()}, CUDA {'built' if extension.cuda_built else 'not built'}"
+
+
 def on_cpu() -> Place:
     return -1, 0, threads()
 
@@ -31,7 +35,16 @@ def sparse_table(matrix: SwitchedMatrix, base_state: np.ndarray) -> Any:
     m = matrix
     try:
         return extension.Sparse(
-            *m.shape, m.row, m.column, m.value, m.term_row, m.term_column, m.term_value, m.term_control, m.term_order, base_state
+            *m.shape,
+            m.row,
+            m.column,
+            m.value,
+            m.term_row,
+            m.term_column,
+            m.term_value,
+            m.term_control,
+            m.term_order,
+            base_state,
         )
     except (ValueError, IndexError) as error:
         raise InputError(f"the sparse matrix is malformed: {error}") from None
@@ -50,5 +63,7 @@ class Product:
         x = np.ascontiguousarray(x, np.complex128).reshape(len(x), self._shape[1])
         state = np.ascontiguousarray(state, np.float64).reshape(len(x), self._controls)
         out = np.empty((len(x), self._shape[0]), np.complex128)
-        self._native.product_double(on_cpu(), len(x), False, address(self._values), address(x), 0, address(state), address(out))
+        self._native.product_double(
+            on_cpu(), len(x), False, address(self._values), address(x), 0, address(state), address(out)
+        )
         return out

@@ -2,6 +2,7 @@
 
 import weakref
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Solution:
 class Solver:
     """Orders and factors the feeder's matrix once."""
 
-    _cache: "weakref.WeakKeyDictionary[Feeder, Solver]" = weakref.WeakKeyDictionary()
+    _cache: ClassVar["weakref.WeakKeyDictionary[Feeder, Solver]"] = weakref.WeakKeyDictionary()
 
     def __init__(self, feeder: Feeder) -> None:
         branches, sources = feeder.branches, feeder.sources
@@ -36,7 +37,12 @@ class Solver:
             consumed = np.where(feeder.nominal_power.real > 0, feeder.nominal_power.conj(), 0)
             start = np.append(feeder.voltages, 0)[branches.ends] @ [1, -1]
             self.native = extension.Circuit(
-                *(sparse_table(feeder.network, feeder.state), feeder.buses.of_node, feeder.ports, self.devices),
+                *(
+                    sparse_table(feeder.network, feeder.state),
+                    feeder.buses.of_node,
+                    feeder.ports,
+                    self.devices,
+                ),
                 *(branches.laws, branches.ends, branches.device, branches.law, branches.base_volts),
                 *(siemens_per_kva, siemens_per_kva * consumed[branches.device], start),
                 *(sparse_table(sources.admittance, feeder.state), sources.scaled, sources.fixed),
@@ -50,18 +56,20 @@ class Solver:
     def of(cls, feeder: Feeder) -> "Solver":
         if feeder not in cls._cache:
             if feeder.unmodelled:
-                raise FeederError(f"the native power flow does not model {some_of(feeder.unmodelled)} of {feeder.name}")
+                raise FeederError(
+                    f"the native power flow does not model {some_of(feeder.unmodelled)} of {feeder.name}"
+                )
             cls._cache[feeder] = cls(feeder)
         return cls._cache[feeder]
 
     def conditions(
-        self, batch: tuple[int, ...], source: object, state: object
+        self, batch: tuple[int, ...], source: Any, state: Any
     ) -> tuple[np.ndarray | None, np.ndarray | None]:
         """Checked, contiguous (steps,) and (steps, controls); None where the base case holds."""
         sources = None if source is None else _spread("source", source, batch).ravel()
         if state is None:
             return sources, None
-        if np.shape(state)[-1:] != self.base_state.shape:  # type: ignore[arg-type]
+        if np.shape(state)[-1:] != self.base_state.shape:
             raise InputError(f"state's last axis must hold the feeder's {len(self.base_state)} controls")
         states = _spread("state", state, (*batch, len(self.base_state)))
         return sources, None if (states == self.base_state).all() else states
@@ -69,18 +77,22 @@ class Solver:
     def solve(
         self,
         power: np.ndarray,
-        source: object = None,
-        state: object = None,
+        source: Any = None,
+        state: Any = None,
         tolerance: float = TOLERANCE,
         with_currents: bool = False,
     ) -> Solution:
         """`power` is (..., devices). The results have one flat axis of steps."""
         if power.shape[-1:] != (self.devices,):
-            raise InputError(f"power has shape {power.shape}, but its last axis must hold the {self.devices} devices")
+            raise InputError(
+                f"power has shape {power.shape}, but its last axis must hold the {self.devices} devices"
+            )
         sources, states = self.conditions(power.shape[:-1], source, state)
         steps, power = int(np.prod(power.shape[:-1])), np.ascontiguousarray(power, np.complex128)
         voltages, change = np.empty((steps, self.nodes), np.complex128), np.empty(steps)
-        currents, drawn = (np.empty((steps, width * with_currents), np.complex128) for width in (self.ports, self.devices))
+        currents, drawn = (
+            np.empty((steps, width * with_currents), np.complex128) for width in (self.ports, self.devices)
+        )
         self.native.solve(
             *(on_cpu(), steps, address(power), address(sources), address(states), tolerance, MAX_ITERATIONS),
             *(address(voltages), address(change), address(currents) * with_currents, address(drawn)),
@@ -90,7 +102,7 @@ class Solver:
         return Solution(voltages, converged, currents, drawn)
 
 
-def _spread(name: str, value: object, shape: tuple[int, ...]) -> np.ndarray:
+def _spread(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold real numbers, not {array.dtype}")

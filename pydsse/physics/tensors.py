@@ -32,9 +32,13 @@ def check_complex(name: str, tensor: Tensor, width: int, unit: str) -> None:
     if not isinstance(tensor, Tensor):
         raise OperandTypeError(f"{name} must be a torch tensor, not {type(tensor).__name__}")
     if tensor.dtype not in (torch.complex128, torch.complex64) or tensor.layout is not torch.strided:
-        raise OperandTypeError(f"{name} must be a dense complex64 or complex128 tensor, not {tensor.dtype} ({tensor.layout})")
+        raise OperandTypeError(
+            f"{name} must be a dense complex64 or complex128 tensor, not {tensor.dtype} ({tensor.layout})"
+        )
     if not tensor.ndim or tensor.shape[-1] != width:
-        raise InputError(f"{name} has shape {tuple(tensor.shape)}, but its last axis must hold the {width} {unit}")
+        raise InputError(
+            f"{name} has shape {tuple(tensor.shape)}, but its last axis must hold the {width} {unit}"
+        )
 
 
 def why_not(device: torch.device) -> str:

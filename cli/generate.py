@@ -1,0 +1,62 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from . import options
+from .output import progress_bar, show
+
+
+def generate(
+    feeder: options.Feeder,
+    scenario: Annotated[
+        str, Option(help="profiles (a time series) or uniform (independent draws).")
+    ] = "profiles",
+    steps: Annotated[int | None, Option(help="By default 3,580 of a series, or 10,000 draws.")] = None,
+    start: Annotated[int, Option(help="The first step of the shapes, the profiles or the year.")] = 0,
+    profiles: Annotated[Path | None, Option(help="A table of p: and q: for devices.")] = None,
+    pv: Annotated[float, Option(help="Rooftop PV, as a share of the nominal load.")] = 0.0,
+    sensors: Annotated[str, Option(help="hybrid, injections or a sensors file.")] = "hybrid",
+    controls: Annotated[str | None, Option(help="live (the default for a series) or frozen.")] = None,
+    source_drift: Annotated[
+        float | None, Option(help="The source voltage's spread. 0.003 for a series.")
+    ] = None,
+    missing: Annotated[float, Option(help="The share of readings to leave out.")] = 0.0,
+    gaps: options.Gaps = "reading",
+    seed: options.Seed = 0,
+    out: options.OutFolder = None,
+    force: options.Force = False,
+    quantities: options.As = None,
+    time_column: options.TimeColumn = None,
+    day_first: options.DayFirst = None,
+    timezone: options.Timezone = None,
+    decimal: options.Decimal = None,
+    duplicates: options.Duplicates = "refuse",
+) -> None:
+    """Simulate a feeder, and store its readings and true voltages."""
+    layout = options.layout_of(locals())
+    import pydsse
+
+    with progress_bar() as progress:
+        dataset = pydsse.generate(
+            feeder,
+            scenario=scenario,
+            steps=steps,
+            start=start,
+            profiles=profiles,
+            layout=layout,
+            pv=pv,
+            sensors=sensors,
+            controls=controls,
+            source_drift=source_drift,
+            missing=missing,
+            gaps=gaps,
+            seed=seed,
+            out=out,
+            force=force,
+            progress=progress,
+        )
+    facts = dataset.manifest
+    show(
+        f"Wrote {dataset.path}: {dataset.steps:,} steps of {facts['feeder']} from {facts['origin']}, with {facts['controls']} controls."
+    )

@@ -1,0 +1,68 @@
+"""The pydsse command, and its exit status: 0 done, 2 bad input, 1 anything else."""
+
+import signal
+import sys
+import warnings
+from typing import Annotated, Any
+
+import typer
+
+from pydsse.errors import InputError, PydsseError, PydsseWarning
+
+from . import bench, demo, evaluate, generate, train
+from .output import say
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+for command in (demo.demo, generate.generate, train.train, evaluate.evaluate, bench.bench):
+    app.command()(command)
+app.command("benchmark", hidden=True)(bench.bench)
+
+
+@app.callback(invoke_without_command=True)
+def pydsse(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and how it was built.")
+    ] = False,
+) -> None:
+    """State estimation for unbalanced power distribution feeders."""
+    if version:
+        from importlib import metadata
+
+        from pydsse.physics.native import describe_build
+
+        typer.echo(f"pydsse {metadata.version('pydsse')} ({describe_build()})")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        typer.echo(context.get_help())
+
+
+def run(arguments: list[str]) -> int:
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
+        say(f"note: {message}") if issubclass(category, PydsseWarning) else show_others(
+            message, category, *rest
+        )
+
+    try:
+        with warnings.catch_warnings(action="default", category=PydsseWarning):
+            warnings.showwarning = show  # type: ignore[assignment]
+            return app(arguments, prog_name="pydsse", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        status, message = 2, getattr(error, "format_message", error.__str__)()
+    except InputError as error:
+        status, message = 2, str(error)
+    except (PydsseError, OSError) as error:
+        status, message = 1, str(error)
+    except MemoryError:
+        status, message = 1, "there is not enough memory"
+    except (KeyboardInterrupt, typer.Abort):
+        status, message = 130, "interrupted"
+    say(f"error: {' '.join(message.split())}")
+    return status
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill also clears partial outputs
+    sys.exit(run(sys.argv[1:]))

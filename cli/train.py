@@ -1,0 +1,66 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from . import options
+from .output import progress_bar, say, show
+
+
+def train(
+    dataset: Annotated[Path | None, Argument(help="By default, the newest under datasets/.")] = None,
+    model: Annotated[str, Option(help="dt, pinn, mlp, lstm, transformer, wls or bayes.")] = "dt",
+    missing: Annotated[float | None, Option(help="The share of readings to hide while training.")] = None,
+    physics: Annotated[
+        str | None, Option(help="none, loss (the current loss) or layer (the power flow).")
+    ] = None,
+    preset: Annotated[str | None, Option(help="paper: the model as its paper has it.")] = None,
+    horizon: Annotated[int | None, Option(help="Estimate this many steps ahead of the readings.")] = None,
+    epochs: Annotated[int | None, Option(help="Passes over the training steps.")] = None,
+    width: Annotated[int | None, Option(help="Features in a layer.")] = None,
+    feedforward: Annotated[int | None, Option(help="Features inside a feed-forward layer.")] = None,
+    blocks: Annotated[int | None, Option(help="Blocks or layers.")] = None,
+    heads: Annotated[int | None, Option(help="Attention heads.")] = None,
+    groups: Annotated[int | None, Option(help="Groups of heads that share keys and values.")] = None,
+    window: Annotated[int | None, Option(help="Steps that a sequence model sees.")] = None,
+    batch_size: Annotated[int | None, Option(help="Windows in an update.")] = None,
+    learning_rate: Annotated[float | None, Option(help="Adam's highest rate.")] = None,
+    physics_weight: Annotated[float | None, Option(help="The weight of the current loss.")] = None,
+    device: options.Device = None,
+    seed: options.Seed = 0,
+    out: options.OutFolder = None,
+    force: options.Force = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Continue the same command from its last checkpoint.")
+    ] = False,
+) -> None:
+    """Train a model on a dataset."""
+    given = dict(locals())
+    from dataclasses import fields
+
+    import pydsse
+    from pydsse.estimators.networks.settings import Settings
+
+    settings = {
+        field.name: given[field.name] for field in fields(Settings) if given.get(field.name) is not None
+    }
+    data = pydsse.load_dataset(dataset)
+    if dataset is None:
+        say(f"Training on the newest dataset, {data.path}.")
+    with progress_bar() as progress:
+        trained = pydsse.train(
+            data,
+            model,
+            preset=preset,
+            device=device,
+            seed=seed,
+            out=out,
+            force=force,
+            resume=resume,
+            progress=progress,
+            **settings,
+        )
+    facts = trained.manifest
+    show(
+        f"Wrote {trained.path}: {trained.kind}, at its best after epoch {facts['best_epoch']} of {facts['epochs']}."
+    )

@@ -1,0 +1,107 @@
+"""What every estimator is, and what it returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.readings import Readings
+from pydsse.metering.sensors import Sensors
+
+STATUSES = ("ok", "no-readings", "poor-fit", "failed")
+OK, NO_READINGS, POOR_FIT, FAILED = range(4)
+CHUNK_VALUES = 2_000_000  # of steps × nodes
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Estimate:
+    """Arrays have a row for each step. What an estimator does not give is None."""
+
+    feeder: Feeder
+    time: pd.DatetimeIndex
+    voltages: np.ndarray  # (steps, nodes) complex volts; NaN in a failed step
+    code: np.ndarray  # (steps,) an index into STATUSES
+    state: np.ndarray  # (steps, controls), as reported, remembered or inferred
+    v_sigma: np.ndarray | None = None  # (steps, nodes) volts, of the magnitude
+    vang_sigma: np.ndarray | None = None  # (steps, nodes) degrees
+    v_ll_sigma: np.ndarray | None = None  # (steps, pairs) volts, across Feeder.floating_pairs
+    power: np.ndarray | None = None  # (steps, devices) kVA drawn
+    p_sigma: np.ndarray | None = None
+    q_sigma: np.ndarray | None = None
+    fit: np.ndarray | None = None  # (steps,) chi-square for each reading; about 1 where the model fits
+    suspects: pd.DataFrame | None = None  # time, channel, reading, expected, sigmas
+
+    def __repr__(self) -> str:
+        return f"<Estimate of {self.feeder.name}: {len(self.time):,} steps, {len(self.nodes):,} nodes>"
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return self.feeder.nodes
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return self.feeder.devices
+
+    @property
+    def status(self) -> np.ndarray:
+        return np.array(STATUSES)[self.code]
+
+    @classmethod
+    def joined(cls, parts: list["Estimate"]) -> "Estimate":
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        whole: dict[str, Any] = {"time": first.time.append([part.time for part in parts[1:]])}
+        for field in fields(cls):
+            pieces = [getattr(part, field.name) for part in parts]
+            if isinstance(pieces[0], np.ndarray):
+                whole[field.name] = np.concatenate(pieces)
+            elif isinstance(pieces[0], pd.DataFrame):
+                whole[field.name] = pd.concat(pieces, ignore_index=True)
+        return replace(first, **whole)
+
+
+class Estimator(ABC):
+    def __init__(self, kind: str, sensors: Sensors) -> None:
+        self.kind, self.sensors, self.feeder = kind, sensors, sensors.channels.feeder
+        self.path: Path | None = None
+        self.manifest: dict[str, Any] = {}
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} model of {self.feeder.name}>"
+
+    @abstractmethod
+    def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
+        """Estimates consecutive runs of `size` steps. The results do not depend on the size."""
+
+    @abstractmethod
+    def parameters(self) -> dict[str, Any]:
+        """Arrays and plain values, enough for `restored`."""
+
+    @classmethod
+    @abstractmethod
+    def restored(cls, kind: str, sensors: Sensors, parameters: dict[str, Any]) -> Self: ...
+
+    def use_device(self, device: str | None) -> None:  # noqa: B027
+        """Only networks run elsewhere than on the CPU."""
+
+
+def chunk_steps(feeder: Feeder) -> int:
+    return max(64, CHUNK_VALUES // len(feeder.nodes) // 64 * 64)
+
+
+def last_known_state(readings: Readings, fallback: np.ndarray) -> np.ndarray:
+    """(steps, controls): each control's latest reading, or `fallback` before its first."""
+    channels = readings.sensors.channels
+    state = np.empty((len(readings), len(fallback)))
+    state[:] = fallback
+    for k in np.flatnonzero(channels.place == "control"):
+        state[:, channels.index[k]] = (
+            pd.Series(readings.values[:, k]).ffill().fillna(fallback[channels.index[k]])
+        )
+    return state
