@@ -18,6 +18,8 @@ def evaluate(
     device: options.Device = None,
     seed: options.Seed = 0,
     json: options.Json = False,
+    report: options.Report = None,
+    force: options.Force = False,
 ) -> None:
     """Compare models on a dataset's last 20%."""
     from pydsse.evaluation import sweep
@@ -25,9 +27,20 @@ def evaluate(
     ratios, levels = options.numbers("--missing", missing), options.numbers("--noise", noise)
     loaded, dataset = sweep.choose(models or [], data, device)
     with progress_bar() as progress:
-        rows = sweep.evaluate(
-            loaded, dataset, missing=ratios, gaps=gaps, noise=levels, seed=seed, progress=progress
-        )
+        sweeps: dict[str, Any] = {
+            "missing": ratios,
+            "gaps": gaps,
+            "noise": levels,
+            "seed": seed,
+            "progress": progress,
+        }
+        if report:
+            from pydsse.reports.scores import evaluate_with_report
+
+            rows = evaluate_with_report(loaded, dataset, report, force, **sweeps)
+            say(f"Wrote {report}.")
+        else:
+            rows = sweep.evaluate(loaded, dataset, **sweeps)
     if json:
         show_json(rows)
         return
@@ -36,27 +49,7 @@ def evaluate(
 
 
 def show_scores(rows: list[dict[str, Any]]) -> None:
-    columns = {
-        "missing": ("missing", ".0%"),
-        "noise": ("noise", ".1%"),
-        "v_mae": ("V MAE [V]", ".3g"),
-        "i_mae": ("I MAE [A]", ".3g"),
-        "vmag_mae_pu": ("|V| MAE [pu]", ".2e"),
-        "vmag_rmse_pct": ("|V| RMSE [%]", ".3g"),
-        "vang_mae_rad": ("angle MAE [rad]", ".2e"),
-        "coverage": ("95% holds", ".1%"),
-        "failed": ("failed", "d"),
-    }
-    shown = {
-        key: style for key, style in columns.items() if key == "missing" or any(row[key] for row in rows)
-    }
-    kinds = [kind for kind, _ in {(row["model"], row["path"]) for row in rows}]
-    names = [Path(row["path"]).name if kinds.count(row["model"]) > 1 else row["model"] for row in rows]
-    cells = [
-        ["" if row[key] is None else format(row[key], style) for key, (_, style) in shown.items()]
-        for row in rows
-    ]
-    show_table(
-        ["model", *(heading for heading, _ in shown.values())],
-        [[name, *row] for name, row in zip(names, cells, strict=True)],
-    )
+    from pydsse.results import wording
+
+    table = wording.scores(rows)
+    show_table(table.headings, table.rows)

@@ -9,11 +9,19 @@ import typer
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 
-from . import bench, demo, evaluate, generate, train
+from . import bench, demo, estimate, evaluate, generate, inspect, train
 from .output import say
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-for command in (demo.demo, generate.generate, train.train, evaluate.evaluate, bench.bench):
+for command in (
+    demo.demo,
+    inspect.inspect,
+    generate.generate,
+    train.train,
+    evaluate.evaluate,
+    estimate.estimate,
+    bench.bench,
+):
     app.command()(command)
 app.command("benchmark", hidden=True)(bench.bench)
 

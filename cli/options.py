@@ -38,6 +38,13 @@ Every = Annotated[str | None, Option(help="Round the stamps to a grid, such as 1
 EnergyHours = Annotated[
     float | None, Option(help="The interval of kWh readings, where their stamps do not show it.")
 ]
+UnitCheck = Annotated[
+    bool,
+    Option(
+        "--unit-check/--no-unit-check", help="Refuse readings that are plainly in the wrong unit or sign."
+    ),
+]
+Limits = Annotated[str, Option(metavar="LOW,HIGH", help="The allowed voltages, per unit.")]
 
 
 def layout_of(given: dict[str, object]) -> "Layout":
@@ -52,6 +59,12 @@ def layout_of(given: dict[str, object]) -> "Layout":
         raise InputError("--as takes NAME=QUANTITY, such as --as power_real=p")
     values["quantities"] = {name: quantity for name, _, quantity in pairs}
     return Layout(**values)
+
+
+def limits_of(text: str) -> tuple[float, float]:
+    if len(bounds := numbers("--limits", text)) != 2:
+        raise InputError(f"--limits takes two per-unit voltages, such as 0.95,1.05, not {text!r}")
+    return bounds[0], bounds[1]
 
 
 def numbers(option: str, text: str | None) -> list[float]:

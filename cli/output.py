@@ -5,9 +5,12 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydsse.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from pydsse.results.wording import Fact
 
 
 def _printable(text: str) -> str:
@@ -25,6 +28,12 @@ def show(text: str = "") -> None:
 
 def show_json(rows: Any) -> None:
     print(json.dumps(rows, indent=2))
+
+
+def show_facts(facts: Sequence["Fact"]) -> None:
+    width = max(len(fact.label) for fact in facts)
+    for fact in facts:
+        show(f"{fact.label:{width}}  {fact.value} {fact.detail}".rstrip())
 
 
 def show_table(headings: Sequence[str], rows: Sequence[Sequence[str]], text_columns: int = 1) -> None:

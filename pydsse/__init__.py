@@ -14,11 +14,14 @@ if TYPE_CHECKING:
     from pydsse.estimators.store import load_model as load_model
     from pydsse.evaluation.sweep import evaluate as evaluate
     from pydsse.grid.feeder import Feeder as Feeder
+    from pydsse.job import estimate_to_files as estimate_to_files
     from pydsse.loading import load_feeder as load_feeder
+    from pydsse.metering.layout import Layout as Layout
     from pydsse.physics.admittance import Admittance as Admittance
     from pydsse.physics.current import current_loss as current_loss
     from pydsse.physics.current import current_residual as current_residual
     from pydsse.physics.flow import power_flow as power_flow
+    from pydsse.results.tables import to_frame as to_frame
     from pydsse.training.train import train as train
 
 # Each name is imported on first use, so that nothing loads torch or OpenDSS without need.
@@ -30,10 +33,13 @@ _HOMES = {
     "estimators.store": ("load_model",),
     "evaluation.sweep": ("evaluate",),
     "grid.feeder": ("Feeder",),
+    "job": ("estimate_to_files",),
     "loading": ("load_feeder",),
+    "metering.layout": ("Layout",),
     "physics.admittance": ("Admittance",),
     "physics.current": ("current_loss", "current_residual"),
     "physics.flow": ("power_flow",),
+    "results.tables": ("to_frame",),
     "training.train": ("train",),
 }
 __all__ = [name for names in _HOMES.values() for name in names]

@@ -1,14 +1,17 @@
 """From a feeder or a model, and readings, to estimates."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from pydsse import storage
+from pydsse.errors import InputError
 from pydsse.estimators.base import Estimate, Estimator, chunk_steps
 from pydsse.estimators.store import load_model
 from pydsse.grid.feeder import Feeder
 from pydsse.loading import as_feeder
 from pydsse.metering.cells import Source
+from pydsse.metering.plausibility import check_plausible
 from pydsse.metering.readings import Layout, Readings, read_readings
 from pydsse.metering.sensors import SensorFile
 from pydsse.progress import Progress, silent
@@ -25,13 +28,21 @@ def prepare(
     progress: Progress = silent,
 ) -> tuple[Estimator, Readings]:
     """Reads the readings, and loads the model or, for a feeder, fits one to them."""
-    if not isinstance(subject, Estimator | Feeder) and (Path(subject) / "model.json").exists():
-        subject = load_model(subject, device)
+    if isinstance(subject, str | os.PathLike) and (Path(subject).expanduser() / "model.json").exists():
+        subject = load_model(Path(subject).expanduser(), device)
     if isinstance(subject, Estimator):
-        return subject, read_readings(
-            readings, subject.feeder, sensors, layout, SensorFile.of(subject.sensors)
+        feeder, known = subject.feeder, SensorFile.of(subject.sensors)
+    elif isinstance(subject, Feeder | str | os.PathLike):
+        feeder, known = as_feeder(subject), None
+    else:
+        raise InputError(
+            f"the first argument is a feeder, a model or the path of one, not {type(subject).__name__}"
         )
-    table = read_readings(readings, as_feeder(subject), sensors, layout)
+    table = read_readings(readings, feeder, sensors, layout, known)
+    if layout is None or layout.unit_check:
+        check_plausible(table)
+    if isinstance(subject, Estimator):
+        return subject, table
 
     from pydsse.training.priors import fit_prior
 

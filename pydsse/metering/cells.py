@@ -1,6 +1,7 @@
 """Reads a user's table, as people really save it, into named columns of cells."""
 
 import bz2
+import contextlib
 import csv
 import gzip
 import io
@@ -9,6 +10,7 @@ import lzma
 import os
 import re
 import zipfile
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,9 +29,10 @@ from pydsse.metering.channels import normalised
 from pydsse.metering.numbers import NotANumberError, to_floats
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-IsHeading = Callable[[str], bool]
+NameTest = Callable[[str], bool]
 _BLANKS = pa.array(["", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"])
 _SAMPLE_LINES = 50
+_LINE_CHARACTERS = 1 << 26
 
 
 @dataclass(frozen=True)
@@ -60,24 +63,43 @@ class Cells:
             raise InputError(f"{self.label}: {error}") from None
 
 
-def read_cells(source: Source, what: str, is_heading: IsHeading, decimal: str | None = None) -> Cells:
-    """`is_heading` recognises a column's name, which tells the header from a title above it."""
-    if isinstance(source, pd.DataFrame):
-        return _cells(f"the {what} table", what, *_from_frame(source), decimal)
+def existing_file(source: Source, what: str) -> Path:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"{what} must be a path or a DataFrame, not {type(source).__name__}")
     path = Path(source).expanduser()
     if not path.is_file():
         raise InputError(f"there is no {what} file {path}")
     limits.require(path.stat().st_size, limits.FILE_BYTES, f"bytes in {path}")
+    return path
+
+
+def read_cells(
+    source: Source,
+    what: str,
+    is_heading: NameTest,
+    decimal: str | None = None,
+    is_number: NameTest = lambda name: False,
+) -> Cells:
+    """`is_heading` recognises a column's name, which tells the header from a title above it.
+
+    `is_number` marks the columns whose text is not needed if all of it is plain numbers.
+    """
+    if isinstance(source, pd.DataFrame):
+        try:
+            return _cells(f"the {what} table", what, *_from_frame(source), decimal)
+        except pa.ArrowException as error:
+            raise InputError(f"the {what} table cannot be read: {error}") from None
+    path = existing_file(source, what)
     stem = re.sub(r"(\.(csv|tsv|txt|parquet|pq|xlsx|gz|bz2|xz|zip))+$", "", path.name.lower())
+    if path.suffix.lower() in (".xls", ".ods"):
+        raise InputError(f"{path} is in a format that pydsse does not read; save it as xlsx or CSV")
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
             table = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True).read()
             return _cells(str(path), stem, table.column_names, table.columns, decimal)
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             return _cells(str(path), stem, *_from_workbook(path, is_heading), decimal)
-        names, columns, delimiter = _from_text(path, is_heading)
+        names, columns, delimiter = _from_text(path, is_heading, is_number if decimal != "," else None)
         return _cells(str(path), stem, names, columns, decimal, delimiter == ";")
     except InputError:
         raise
@@ -87,6 +109,7 @@ def read_cells(source: Source, what: str, is_heading: IsHeading, decimal: str | 
         ValueError,
         KeyError,
         csv.Error,
+        zlib.error,
         lzma.LZMAError,
         zipfile.BadZipFile,
         pa.ArrowException,
@@ -145,7 +168,7 @@ def _from_frame(frame: pd.DataFrame) -> tuple[list[Any], list[pa.ChunkedArray]]:
     ]
 
 
-def _from_workbook(path: Path, is_heading: IsHeading) -> tuple[list[Any], list[pa.ChunkedArray]]:
+def _from_workbook(path: Path, is_heading: NameTest) -> tuple[list[Any], list[pa.ChunkedArray]]:
     import openpyxl
 
     def text(cell: Any) -> str:
@@ -158,11 +181,19 @@ def _from_workbook(path: Path, is_heading: IsHeading) -> tuple[list[Any], list[p
         sheet.title: [[text(cell) for cell in row] for row in sheet.iter_rows()] for sheet in book.worksheets
     }
     filled = {title: rows for title, rows in sheets.items() if any(map(any, rows))}
-    if len(filled) != 1:
-        raise InputError(
-            f"{path} has {len(filled)} sheets with data ({', '.join(filled)}); save the table alone"
+    tables = [
+        rows
+        for rows in filled.values()
+        if any(
+            sum(map(bool, row)) > 1 and any(map(is_heading, map(normalised, row)))
+            for row in rows[:_SAMPLE_LINES]
         )
-    (rows,) = filled.values()
+    ] or list(filled.values())
+    if len(tables) != 1:
+        raise InputError(
+            f"{path} has {len(tables)} tables on its sheets ({', '.join(sheets)}); save each in its own file"
+        )
+    (rows,) = tables
     columns = list(
         itertools.zip_longest(*rows[_header_row(rows[:_SAMPLE_LINES], is_heading) :], fillvalue="")
     )
@@ -187,17 +218,11 @@ def _open(path: Path) -> BinaryIO:
     return opener(path, "rb")
 
 
-def _from_text(path: Path, is_heading: IsHeading) -> tuple[list[str], list[pa.ChunkedArray], str]:
-    with _open(path) as file:
-        data = (
-            file.read(limits.FILE_BYTES + 1)
-            if path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip")
-            else file.read()
-        )
-    limits.require(len(data), limits.FILE_BYTES, f"bytes in {path}, unpacked")
-    lines = list(
-        itertools.islice(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace"), _SAMPLE_LINES)
-    )
+def _from_text(
+    path: Path, is_heading: NameTest, is_number: NameTest | None
+) -> tuple[list[str], list[pa.ChunkedArray], str]:
+    with io.TextIOWrapper(_open(path), "utf-8-sig") as file:
+        lines = list(itertools.islice(iter(lambda: file.readline(_LINE_CHARACTERS), ""), _SAMPLE_LINES))
     if any("\0" in line for line in lines):
         raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8, Parquet or xlsx")
     if not any(line.strip() for line in lines):
@@ -219,6 +244,18 @@ def _from_text(path: Path, is_heading: IsHeading) -> tuple[list[str], list[pa.Ch
     if not filled:
         return names, [pa.chunked_array([], pa.string())] * width, delimiter
 
+    skipped, text = header + 1, [pa.string()] * width
+    block_bytes = max(1 << 22, 256 * max(map(len, lines)))
+    if is_number:
+        kinds = [pa.float64() if is_number(normalised(name)) else pa.string() for name in names]
+        with contextlib.suppress(pa.ArrowInvalid):
+            return names, _body(path, skipped, delimiter, kinds, block_bytes), delimiter
+    return names, _body(path, skipped, delimiter, text, block_bytes), delimiter
+
+
+def _body(
+    path: Path, skipped: int, delimiter: str, kinds: list[pa.DataType], block_bytes: int
+) -> list[pa.ChunkedArray]:
     ragged = []
 
     def on_ragged(row: Any) -> str:
@@ -226,22 +263,37 @@ def _from_text(path: Path, is_heading: IsHeading) -> tuple[list[str], list[pa.Ch
             ragged.append(row)
         return "skip"
 
-    numbered = [str(k) for k in range(width)]
-    table = pyarrow.csv.read_csv(
-        pa.py_buffer(data),
-        pyarrow.csv.ReadOptions(column_names=numbered, skip_rows=header + 1, block_size=16 << 20),
-        pyarrow.csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_ragged),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(numbered, pa.string())),
-    )
+    numbered, batches, size = {str(k): kind for k, kind in enumerate(kinds)}, [], 0
+    with (
+        _open(path) as file,
+        pyarrow.csv.open_csv(
+            file,
+            pyarrow.csv.ReadOptions(
+                column_names=list(numbered),
+                skip_rows=skipped,
+                block_size=min(block_bytes, 1 << 28),
+                use_threads=False,
+            ),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_ragged),
+            pyarrow.csv.ConvertOptions(column_types=numbered, null_values=["", "NA", "NULL", "NaN"]),
+        ) as reader,
+    ):
+        for batch in reader:
+            batches.append(batch)
+            size += batch.get_total_buffer_size()
+            limits.require(size, limits.FILE_BYTES, f"bytes in {path}, unpacked")
+            limits.require_memory(2 * size, f"reading {path}", "split it by time")
+            if ragged:
+                break
     if ragged:
         row = ragged[0]
         raise InputError(
-            f"{path}: the row {row.text[:60]!r} has {row.actual_columns} cells, but the table has {width} columns"
+            f"{path}: the row {row.text[:60]!r} has {row.actual_columns} cells, but the table has {len(kinds)} columns"
         )
-    return names, table.columns, delimiter
+    return pa.Table.from_batches(batches, reader.schema).columns
 
 
-def _header_row(rows: Sequence[Sequence[str]], is_heading: IsHeading) -> int:
+def _header_row(rows: Sequence[Sequence[str]], is_heading: NameTest) -> int:
     """The first of the fullest rows that name a column. Failing that, the first row that is about full."""
     filled = [[normalised(cell) for cell in row if cell.strip()] for row in rows]
     named = [k for k, row in enumerate(filled) if any(map(is_heading, row))]

@@ -1,17 +1,23 @@
 """Channels with their noise, the sensors file, and the built-in metering plans."""
 
 import csv
+import difflib
 import os
+import warnings
+from collections import Counter
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from pydsse.errors import InputError
+from pydsse import storage
+from pydsse.errors import InputError, PydsseWarning
 from pydsse.grid.feeder import Feeder
 from pydsse.metering import cells
 from pydsse.metering.channels import Channels, normalised, parse_channels
+from pydsse.metering.recent import KEPT, ByValue, channels_of
 
 # (in the channel's unit, as a share of the reading). vre and vim take their share of the phasor's modulus.
 DEFAULT_SIGMA = {
@@ -26,6 +32,7 @@ DEFAULT_SIGMA = {
     "tap": (0, 0),
     "status": (0, 0),
 }
+_COLUMNS = ("channel", "sigma", "meter", "scale", "note")
 PLANS = ("hybrid", "injections")
 
 
@@ -52,7 +59,7 @@ class Sensors:
         return Sensors(self.channels, self.absolute / np.where(self.channels.is_energy, hours, 1), self.share)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SensorFile:
     """The rows of a sensors file, by channel name."""
 
@@ -61,10 +68,13 @@ class SensorFile:
     meter: dict[str, str] = field(default_factory=dict)
     scale: dict[str, float] = field(default_factory=dict)
 
-    @classmethod
-    def of(cls, sensors: Sensors) -> "SensorFile":
+    @staticmethod
+    @lru_cache(KEPT)
+    def of(sensors: Sensors) -> "SensorFile":
         names = sensors.channels.names
-        return cls(names, dict(zip(names, zip(sensors.absolute, sensors.share, strict=True), strict=True)))
+        return SensorFile(
+            names, dict(zip(names, zip(sensors.absolute, sensors.share, strict=True), strict=True))
+        )
 
     def applied_to(self, sensors: Sensors) -> Sensors:
         pairs = zip(sensors.channels.names, sensors.absolute, sensors.share, strict=True)
@@ -87,26 +97,39 @@ def default_sensors(channels: Channels) -> Sensors:
 
 
 def read_sensor_file(source: cells.Source, feeder: Feeder) -> SensorFile:
+    if isinstance(source, pd.DataFrame):
+        return _from_frame(ByValue(source.copy()), feeder)
+    path = cells.existing_file(source, "sensors")
+    return _from_file(path, storage.checksum(path), feeder)
+
+
+@lru_cache(KEPT)
+def _from_frame(frame: ByValue, feeder: Feeder) -> SensorFile:
+    return _parsed(frame.table, feeder)
+
+
+@lru_cache(KEPT)
+def _from_file(path: Path, checksum: int, feeder: Feeder) -> SensorFile:
+    return _parsed(path, feeder)
+
+
+def _parsed(source: cells.Source, feeder: Feeder) -> SensorFile:
     table = cells.read_cells(source, "sensors", lambda name: name == "channel")
     if "channel" not in table.columns:
         raise InputError(
             f"{table.label} needs the columns channel,sigma, but it has {','.join(table.columns)}"
         )
-    if strangers := [
-        name for name in table.columns if name not in ("channel", "sigma", "meter", "scale", "note")
-    ]:
-        raise InputError(
-            f"{table.label}: the column {strangers[0]!r} is not one of channel, sigma, meter, scale, note"
-        )
+    for name in table.columns.keys() - {*_COLUMNS, "index"}:
+        problem = f"{table.label}: the column {name!r} is not one of {', '.join(_COLUMNS)}"
+        if "sigma" not in table.columns or difflib.get_close_matches(name, _COLUMNS[:-1], cutoff=0.7):
+            raise InputError(problem)
+        warnings.warn(f"{problem}, and is left out", PydsseWarning, stacklevel=2)
     names = [normalised(name or "") for name in table.text("channel").to_pylist()]
     if not names:
         raise InputError(f"{table.label} lists no channels")
-    try:
-        parse_channels(feeder, names)
-    except InputError as error:
-        raise InputError(f"{table.label}: {error}") from None
+    channels_of(feeder, tuple(names), table.label)
     if len(set(names)) < len(names):
-        raise InputError(f"{table.label} lists {next(name for name in names if names.count(name) > 1)} twice")
+        raise InputError(f"{table.label} lists {Counter(names).most_common(1)[0][0]} twice")
 
     found = SensorFile(tuple(names))
     if "sigma" in table.columns:
@@ -128,13 +151,15 @@ def read_sensor_file(source: cells.Source, feeder: Feeder) -> SensorFile:
     return found
 
 
+def sigma_texts(sensors: Sensors) -> list[str]:
+    pairs = zip(sensors.absolute, sensors.share, strict=True)
+    return [f"{100 * share:.12g}%" if share else f"{absolute:.12g}" for absolute, share in pairs]
+
+
 def write_sensors(sensors: Sensors, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
-        rows = zip(sensors.channels.names, sensors.absolute, sensors.share, strict=True)
-        lines = [
-            (name, f"{100 * share:.12g}%" if share else f"{absolute:.12g}") for name, absolute, share in rows
-        ]
-        csv.writer(file, lineterminator="\n").writerows([("channel", "sigma"), *lines])
+        rows = zip(sensors.channels.names, sigma_texts(sensors), strict=True)
+        csv.writer(file, lineterminator="\n").writerows([("channel", "sigma"), *rows])
 
 
 def plan_sensors(

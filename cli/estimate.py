@@ -1,0 +1,77 @@
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from . import options
+from .output import progress_bar, say, show, show_facts, show_json, show_table
+
+if TYPE_CHECKING:
+    from pydsse.results.summary import Summary
+
+_SHOWN_ROWS = 10
+
+
+def estimate(
+    subject: Annotated[
+        str, Argument(metavar="MODEL|FEEDER", help="A model's folder, or " + options.FEEDER_HELP)
+    ],
+    readings: Annotated[
+        list[Path], Argument(metavar="READINGS...", help="CSV (also compressed), Parquet or xlsx.")
+    ],
+    sensors: options.SensorsFile = None,
+    out: Annotated[Path | None, Option(help="Write the voltages, as .csv, .csv.gz or .parquet.")] = None,
+    devices: Annotated[Path | None, Option(help="Write the devices' powers.")] = None,
+    lines: Annotated[
+        Path | None, Option(help="Write the lines' and transformers' currents and loading.")
+    ] = None,
+    suspects: Annotated[Path | None, Option(help="Write the suspect readings.")] = None,
+    steps: Annotated[Path | None, Option("--status", help="Write each step's status and fit.")] = None,
+    report: options.Report = None,
+    limits: options.Limits = "0.95,1.05",
+    json: Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")] = False,
+    force: options.Force = False,
+    device: options.Device = None,
+    quantities: options.As = None,
+    time_column: options.TimeColumn = None,
+    day_first: options.DayFirst = None,
+    timezone: options.Timezone = None,
+    decimal: options.Decimal = None,
+    duplicates: options.Duplicates = "refuse",
+    every: options.Every = None,
+    energy_hours: options.EnergyHours = None,
+    unit_check: options.UnitCheck = True,
+) -> None:
+    """Estimate the voltages from meter readings."""
+    layout, bounds = options.layout_of(locals()), options.limits_of(limits)
+    from pydsse.job import estimate_to_files
+
+    wanted = {"voltages": out, "devices": devices, "lines": lines, "suspects": suspects, "steps": steps}
+    tables = {table: path for table, path in wanted.items() if path}
+    with progress_bar() as progress:
+        summary = estimate_to_files(
+            subject,
+            readings,
+            sensors,
+            tables=tables,
+            report=report,
+            limits=bounds,
+            layout=layout,
+            device=device,
+            force=force,
+            progress=progress,
+        )
+    show_json(summary) if json else show_summary(summary)
+    if written := [str(path) for path in (*tables.values(), report) if path]:
+        say(f"Wrote {', '.join(written)}.")
+
+
+def show_summary(summary: "Summary") -> None:
+    from pydsse.results import wording
+
+    show(f"{summary['feeder']}: {wording.scope(summary)}\n")
+    show_facts(wording.facts(summary))
+    for table in wording.findings(summary):
+        cut = f" (the first {_SHOWN_ROWS} of {table.total:,})" * (table.total > _SHOWN_ROWS)
+        show(f"\n{table.title}{cut}")
+        show_table(table.headings, table.rows[:_SHOWN_ROWS])

@@ -1,0 +1,78 @@
+"""The whole of `pydsse estimate`: readings in; tables, a report and a summary out."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+
+from pydsse import storage
+from pydsse.estimation import Subject, prepare
+from pydsse.estimators.base import Estimator, chunk_steps
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.cells import Source
+from pydsse.metering.readings import Layout
+from pydsse.progress import Progress, silent
+from pydsse.reports.history import History
+from pydsse.results import files
+from pydsse.results.points import Limits
+from pydsse.results.summary import Summary, Tally
+from pydsse.results.tables import TABLES, require_table
+
+
+def estimate_to_files(
+    feeder_or_model: Subject,
+    readings: Source | Sequence[Source],
+    sensors: Source | None = None,
+    *,
+    tables: Mapping[str, storage.PathLike] | None = None,
+    report: storage.PathLike | None = None,
+    limits: tuple[float, float] = (Limits.low, Limits.high),
+    layout: Layout | None = None,
+    device: str | None = None,
+    force: bool = False,
+    progress: Progress = silent,
+) -> Summary:
+    """`tables` maps voltages, devices, lines, suspects or steps to a CSV or Parquet file.
+
+    Estimates are written chunk by chunk, and no file appears until all are complete.
+    """
+    tables, bounds = tables or {}, Limits(*limits)
+    inputs = [
+        *(readings if isinstance(readings, list | tuple) else [readings]),
+        sensors,
+        _origin(feeder_or_model),
+    ]
+    files.check_outputs([*tables.values(), *([report] if report else [])], inputs, force)
+    for table, out in tables.items():
+        require_table(table)
+        files.check_format(out)
+
+    model, given = prepare(feeder_or_model, readings, sensors, layout, device, progress)
+    tally = Tally(given, bounds)
+    history = History(tally) if report else None
+    with ExitStack() as staging, ExitStack() as writing:
+        page = staging.enter_context(storage.staged_file(report, force)) if report else None
+        appends = {
+            table: writing.enter_context(
+                files.appending(staging.enter_context(storage.staged_file(out, force)), out)
+            )
+            for table, out in tables.items()
+        }
+        progress("estimating", done := 0, len(given))
+        for estimate in model.chunks(given, chunk_steps(model.feeder)):
+            for table, append in appends.items():
+                append(TABLES[table](estimate))
+            tally.add(estimate)
+            if history:
+                history.add(estimate)
+            progress("estimating", done := done + len(estimate.time), len(given))
+        summary = tally.summary(model.kind)
+        if history and page:
+            from pydsse.reports import estimates
+
+            page.write_text(estimates.page(history, summary), encoding="utf-8")
+    return summary
+
+
+def _origin(subject: Subject) -> storage.PathLike | None:
+    if isinstance(subject, Estimator):
+        return subject.path
+    return subject.script if isinstance(subject, Feeder) else subject

@@ -1,0 +1,332 @@
+"""The report of `pydsse estimate`."""
+
+import numpy as np
+import plotly.graph_objects as go
+
+from pydsse.estimators.base import FAILED, POOR_FIT
+from pydsse.evaluation.metrics import Z95
+from pydsse.reports.geometry import Tree, segments
+from pydsse.reports.history import History
+from pydsse.reports.page import ALARM, COLOURS, GREY, INK, Chart, Section, figure, literal, render
+from pydsse.results import wording
+from pydsse.results.points import Limits
+from pydsse.results.summary import Summary, Tally
+
+_WORST_NODES, _WORST_CHANNELS = 4, 20
+_HOVER = "%{text}<br>%{y:.4f} pu<extra></extra>"
+
+
+def page(history: History, summary: Summary) -> str:
+    tally, sections = history.tally, []
+    tables = wording.findings(summary)
+    meters = [tables.pop()] if summary["suspects"] else []
+    spans = f" Each point stands for {history.steps_a_span:,} steps." * (history.steps_a_span > 1)
+    if summary["lowest"]:
+        tree = Tree(tally.feeder)
+        basis = "Line to line where a system has no ground. " * bool(len(tally.feeder.floating_pairs))
+        basis += "No voltage is metered, so the level rests on the model's source." * (
+            not summary["voltage_metered"]
+        )
+        band = (
+            "with its 95% band"
+            if np.isfinite(history.sigma).any()
+            else "for which a network gives no error band"
+        )
+        sections += [
+            Section("Along the feeder", basis, [_map(tally, tree), _profile(history, tree)]),
+            Section(
+                "The worst nodes over time", f"The estimate, {band}.{spans}", _worst_nodes(history), tables
+            ),
+        ]
+    sections.append(Section("Gaps and suspects", spans, [_coverage(history), *_channels(history)], meters))
+    return render(
+        f"Voltages of {summary['feeder']}", wording.scope(summary), wording.facts(summary), sections
+    )
+
+
+def _map(tally: Tally, tree: Tree) -> Chart:
+    buses, points, limits = tally.feeder.buses, tally.points, tally.limits
+    x, y = tree.positions().T
+    x, y = x - x.min(), y - y.min()
+    lowest, highest = np.full((2, len(buses.names)), np.nan)
+    np.fmin.at(lowest, points.bus, tally.lowest)
+    np.fmax.at(highest, points.bus, tally.highest)
+    worst = np.where(limits.margin(lowest) <= limits.margin(highest), lowest, highest)
+    shown = np.flatnonzero(np.isfinite(worst))
+    shown = shown[np.argsort(-limits.margin(worst[shown]))]  # the worst on top
+    nodes = tally.readings.sensors.channels.node
+    metered, source = (
+        np.unique(buses.of_node[nodes[nodes >= 0]]),
+        buses.of_node[tally.feeder.source_nodes[:1]],
+    )
+    size, reach = float(np.clip(130 / len(buses.names) ** 0.5, 4, 13)), (limits.high - limits.low) / 8
+    scale = [
+        (0, "#67001f"),
+        (0.1, "#d6402f"),
+        (0.25, "#f6b26b"),
+        (0.5, "#dfe6d8"),
+        (0.75, "#7fb8dd"),
+        (0.9, "#2166ac"),
+        (1, "#2d004b"),
+    ]
+
+    def marks(which: np.ndarray, name: str, **marker: object) -> go.Scatter:
+        return go.Scatter(x=x[which], y=y[which], name=name, mode="markers", marker=marker, hoverinfo="skip")
+
+    traces = [
+        go.Scatter(
+            x=segments(buses.links, x),
+            y=segments(buses.links, y),
+            mode="lines",
+            line={"color": GREY, "width": 1},
+            hoverinfo="skip",
+            showlegend=False,
+        ),
+        marks(source, "source", symbol="square-open", size=size + 12, color=INK),
+        marks(metered, "meter", symbol="circle-open", size=1.3 * size + 1, color=INK, line_width=size / 10),
+        marks(
+            shown,
+            "",
+            size=size,
+            color=worst[shown],
+            colorscale=scale,
+            cmin=limits.low - reach,
+            cmax=limits.high + reach,
+            colorbar={
+                "title": "pu",
+                "thickness": 12,
+                "outlinewidth": 0,
+                "tickvals": np.linspace(limits.low, limits.high, 5).tolist(),
+            },
+        ).update(
+            text=[f"{literal(buses.names[k])}<br>{lowest[k]:.4f} to {highest[k]:.4f} pu" for k in shown],
+            hoverinfo="text",
+            showlegend=False,
+        ),
+    ]
+    views = {"Worst": worst, "Lowest": lowest, "Highest": highest}
+    buttons = [
+        {
+            "label": label,
+            "method": "restyle",
+            "args": [{"marker.color": [values[shown].round(4).tolist()]}, [3]],
+        }
+        for label, values in views.items()
+    ]
+    made = figure(
+        traces,
+        height=440,
+        xaxis_visible=False,
+        yaxis={"visible": False, "scaleanchor": None if tree.is_schematic else "x"},
+        updatemenus=[
+            {
+                "type": "buttons",
+                "direction": "right",
+                "buttons": buttons,
+                "x": 0,
+                "xanchor": "left",
+                "y": 0,
+                "yanchor": "top",
+            }
+        ],
+    )
+    return Chart("Voltage at each bus" + " (schematic)" * tree.is_schematic, made)
+
+
+def _profile(history: History, tree: Tree) -> Chart:
+    tally, per_unit = history.tally, history.snapshot
+    points, km = tally.points, tree.km[tally.points.bus]
+    phases = np.array(
+        [
+            name[len(tally.feeder.buses.names[bus]) + 1 :]
+            for name, bus in zip(points.names, points.bus, strict=True)
+        ]
+    )
+    traces = []
+    for phase in sorted(set(phases), key=lambda each: (len(each), each)):
+        own = np.flatnonzero(phases == phase)
+        at_bus = dict(zip(points.bus[own].tolist(), own.tolist(), strict=True))
+        ends = np.array(
+            [(at_bus[tree.parent[bus]], k) for bus, k in at_bus.items() if tree.parent[bus] in at_bus], int
+        ).reshape(-1, 2)
+        colour, name = (
+            COLOURS[(int(phase.split(".")[0]) - 1) % len(COLOURS)],
+            f"phase {phase.replace('.', '-')}",
+        )
+        traces += [
+            go.Scatter(
+                x=segments(ends, km),
+                y=segments(ends, per_unit),
+                mode="lines",
+                line={"color": colour, "width": 1},
+                legendgroup=name,
+                showlegend=False,
+                hoverinfo="skip",
+            ),
+            go.Scatter(
+                x=km[own],
+                y=per_unit[own],
+                text=[literal(points.names[k]) for k in own],
+                mode="markers",
+                marker={
+                    "color": colour,
+                    "size": 5 if len(phases) < 1000 else 2.5,
+                    "symbol": "diamond" if "." in phase else "circle",
+                },
+                name=name,
+                legendgroup=name,
+                hovertemplate=_HOVER,
+            ),
+        ]
+    made = figure(traces, "distance from the source [km]", "pu", 440, legend_itemsizing="constant")
+    when = tally.readings.time[history.worst_step].isoformat(" ")
+    return Chart(
+        f"Voltage against distance at the worst step, {when}", _with_limits(made, tally.limits, per_unit)
+    )
+
+
+def _with_limits(made: go.Figure, limits: Limits, shown: np.ndarray) -> go.Figure:
+    """Draws the limits, and fits the axis to `shown` and the limit nearest to it."""
+    for limit in (limits.low, limits.high):
+        made.add_hline(limit, line={"color": ALARM, "width": 1, "dash": "dash"})
+    low, high = np.nanmin(shown), np.nanmax(shown)
+    nearest = limits.low if low - limits.low < limits.high - high else limits.high
+    low, high = min(low, nearest), max(high, nearest)
+    return made.update_yaxes(range=[low - 0.06 * (high - low), high + 0.06 * (high - low)])
+
+
+def _clock(history: History) -> np.ndarray:
+    """Each span's start, as local time."""
+    return np.datetime_as_string(
+        history.tally.readings.time[history.starts].tz_localize(None).to_numpy(), "s"
+    )
+
+
+def _worst_nodes(history: History) -> list[Chart]:
+    """The worst point of several buses, and at least one that has a voltmeter."""
+    tally, points = history.tally, history.tally.points
+    column = {name: k for k, name in enumerate(tally.readings.sensors.channels.names)}
+
+    def columns(point: int) -> list[int]:
+        for quantities in (("v",), ("vre", "vim")):
+            names = [f"{quantity}:{points.names[point]}" for quantity in quantities]
+            if all(name in column for name in names):
+                return [column[name] for name in names]
+        return []
+
+    ranked = np.argsort(tally.limits.margin(tally.worst), kind="stable")
+    chosen = ranked[np.sort(np.unique(points.bus[ranked], return_index=True)[1])][:_WORST_NODES].tolist()
+    if not any(map(columns, chosen)):
+        chosen[-1] = next(filter(columns, ranked), chosen[-1])
+    return [_over_time(history, point, columns(point)) for point in chosen]
+
+
+def _over_time(history: History, point: int, columns: list[int]) -> Chart:
+    tally, time = history.tally, _clock(history)
+    is_low = tally.worst[point] == tally.lowest[point]
+    line, band = (history.lowest if is_low else history.highest)[:, point], Z95 * history.sigma[:, point]
+    side = ("lowest " if is_low else "highest ") * (history.steps_a_span > 1)
+    traces, shown = [], [line]
+    if np.isfinite(band).any() and len(time) > 1:
+        edge = {"x": time, "mode": "lines", "line_width": 0, "hoverinfo": "skip", "legendgroup": "band"}
+        shown += [line - band, line + band]
+        traces += [
+            go.Scatter(y=shown[1], showlegend=False, **edge),
+            go.Scatter(y=shown[2], name="95% band", fill="tonexty", fillcolor="rgba(0,114,178,0.25)", **edge),
+        ]
+    if columns:
+        read = np.linalg.norm(tally.readings.values[:, columns], axis=1) / tally.points.base_volts[point]
+        read = (np.fmin if is_low else np.fmax).reduceat(read, history.starts).astype(np.float32)
+        shown.append(np.clip(read, line - 0.02, line + 0.02))  # a gross error must not flatten the chart
+        traces.append(
+            go.Scatter(
+                x=time, y=read, name=f"{side}reading", mode="markers", marker={"color": COLOURS[1], "size": 3}
+            )
+        )
+    mode, bars = ("lines", None) if len(time) > 1 else ("markers", {"array": band})
+    traces.append(
+        go.Scatter(
+            x=time,
+            y=line,
+            name=f"{side}estimate",
+            mode=mode,
+            line={"color": COLOURS[0], "width": 1.2},
+            error_y=bars,
+        )
+    )
+    made = figure(traces, y="pu", height=260, showlegend=True, hovermode="x unified", yaxis_hoverformat=".4f")
+    title = f"{tally.points.names[point]} ({tally.points.base_volts[point]:,.0f} V)"
+    return Chart(title, _with_limits(made, tally.limits, np.concatenate(shown)))
+
+
+def _coverage(history: History) -> Chart:
+    code, time = history.tally.code, _clock(history)
+    readings = np.diff(history.starts, append=len(code)) * history.missing.shape[1]
+    mode = "lines" if len(time) > 1 else "markers"
+    traces = [
+        go.Scatter(
+            x=time,
+            y=counts.sum(axis=1) / readings,
+            name=name,
+            mode=mode,
+            line={"color": colour, "width": 1.2, "shape": "hv"},
+        )
+        for name, counts, colour in (
+            ("missing", history.missing, COLOURS[0]),
+            ("suspect", history.suspects, COLOURS[1]),
+        )
+    ]
+    for name, status, colour in (("poor fit", POOR_FIT, COLOURS[4]), ("failed", FAILED, ALARM)):
+        spans = np.unique(np.flatnonzero(code == status) // history.steps_a_span)
+        marker = {"color": colour, "symbol": "triangle-up", "size": 8}
+        traces.append(
+            go.Scatter(x=time[spans], y=np.zeros(len(spans)), name=name, mode="markers", marker=marker)
+        )
+    made = figure(
+        traces, y="share of the readings", height=340, yaxis={"tickformat": ".1%", "rangemode": "tozero"}
+    )
+    return Chart("All channels", made)
+
+
+def _channels(history: History) -> list[Chart]:
+    names, time = history.tally.readings.sensors.channels.names, _clock(history)
+    flagged, missing = history.suspects.sum(axis=0), history.missing.sum(axis=0)
+    by_suspects, by_gaps = (
+        np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)] for counts in (flagged, missing)
+    )
+    half = _WORST_CHANNELS // 2
+    chosen = list(dict.fromkeys([*by_suspects[:half], *by_gaps, *by_suspects[half:]]))[:_WORST_CHANNELS]
+    if not chosen:
+        return []
+    labels, steps = (
+        np.array([literal(names[k]) for k in chosen]),
+        np.diff(history.starts, append=len(history.tally.code)),
+    )
+    span, row = np.nonzero(history.suspects[:, chosen])
+    traces = [
+        go.Heatmap(
+            x=time,
+            y=labels,
+            z=(history.missing[:, chosen].T / steps).astype(np.float32),
+            zmin=0,
+            zmax=1,
+            colorscale=["#f7f9fb", COLOURS[0]],
+            showscale=False,
+            ygap=2,
+            hovertemplate="%{y}<br>%{x}<br>%{z:.0%} missing<extra></extra>",
+        ),
+        go.Scatter(
+            x=time[span],
+            y=labels[row],
+            name="suspect",
+            mode="markers",
+            marker={"color": COLOURS[1], "size": 4},
+        ),
+    ]
+    made = figure(
+        traces,
+        height=340,
+        showlegend=True,
+        yaxis={"type": "category", "autorange": "reversed", "dtick": 1, "tickfont_size": 10},
+    )
+    return [Chart("The channels with the most gaps (blue) and suspects", made)]

@@ -1,0 +1,1 @@
+"""Estimates as tables, files and a summary."""
