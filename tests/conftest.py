@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import pydsse
+from pydsse.physics.native import extension
 
 
 @pytest.fixture(scope="session")
@@ -41,3 +42,48 @@ def cli(capsys):
         return run([str(argument) for argument in arguments]), *capsys.readouterr()
 
     return call
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    import torch
+
+    from pydsse.physics.tensors import why_not
+
+    if reason := why_not(torch.device(request.param)):
+        pytest.skip(reason)
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=[*extension.instruction_sets(), "cuda"])
+def variant(request):
+    """Each build of the kernels that this machine runs. The value is the device to put tensors on."""
+    import torch
+
+    from pydsse.physics.tensors import why_not
+
+    if request.param == "cuda":
+        if reason := why_not(torch.device("cuda")):
+            pytest.skip(reason)
+        yield torch.device("cuda")
+        return
+    before = extension.instruction_set()
+    extension.use_instruction_set(request.param)
+    yield torch.device("cpu")
+    extension.use_instruction_set(before)
+
+
+@pytest.fixture
+def reference(opendss, tmp_path_factory):
+    """Opens a script in an OpenDSS context that the test drives itself."""
+    from opendss_reference import Reference
+
+    opened = []
+
+    def open_script(path):
+        opened.append(Reference(path, tmp_path_factory.mktemp("opendss")))
+        return opened[-1]
+
+    yield open_script
+    for each in opened:
+        each.dss.Basic.ClearAll()

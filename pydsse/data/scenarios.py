@@ -146,6 +146,13 @@ def _from_table(
             stacklevel=2,
         )
     nominal = feeder.nominal_power[channels.index[p]]
+    peak, rated = np.abs(table.values[:, p]).sum(axis=1).max(), np.abs(feeder.nominal_power).sum()
+    if peak > 10 * rated:
+        warnings.warn(
+            f"the profiles reach {peak:,.0f} kW on a feeder of {rated:,.0f} kVA; check that their unit is kW",
+            PydsseWarning,
+            stacklevel=2,
+        )
     kvar_per_kw = np.divide(nominal.imag, nominal.real, out=np.zeros(len(p)), where=nominal.real != 0)
 
     def power(part: slice) -> np.ndarray:

@@ -34,7 +34,7 @@ class Simulation(ExitStack):
                 self._opendss = None
 
     def solve(self, power: np.ndarray, source: np.ndarray, tick: Callable[[int], None]) -> Snapshots:
-        """The next steps. `power` is changed where a step had to be nudged."""
+        """The next steps. `power` is changed where a step had to be nudged, or a control moved a device."""
         state, results = np.tile(self._feeder.state, (len(power), 1)).copy(), []
         if opendss := self._opendss:
             for k in range(len(power)):
@@ -44,6 +44,7 @@ class Simulation(ExitStack):
                 state[k] = opendss.state()
                 if self.solver == "opendss":
                     results.append(opendss.results())
+                    power[k] = opendss.set_points()
         voltages, currents, drawn = (
             map(np.array, zip(*results, strict=True)) if results else self._natively(power, source, state)
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pydsse.grid.engine import Engine
+from pydsse.grid.context import Engine
 
 # The columns of Feeder.regulators, which has a row for each RegControl that is free to move a tap.
 # It holds |v / ptratio + compensator · i| within band / 2 of vreg, where v is the voltage between two

@@ -7,7 +7,7 @@ import numpy as np
 
 from pydsse.errors import FeederError
 from pydsse.grid import laws
-from pydsse.grid.engine import Engine
+from pydsse.grid.context import Engine
 from pydsse.grid.feeder import Branches
 
 KINDS = ("load", "generator", "pvsystem", "storage")
@@ -26,11 +26,16 @@ class Device:
     modelled: bool
 
 
+def device_names(engine: Engine) -> tuple[str, ...]:
+    return tuple(name for name in engine.elements("TPCClass") if name.split(".")[0] in KINDS)
+
+
 def read_devices(engine: Engine) -> list[Device]:
-    return [_device(engine, name) for name in engine.elements("TPCClass") if name.split(".")[0] in KINDS]
+    return [read_device(engine, name) for name in device_names(engine)]
 
 
-def _device(engine: Engine, name: str) -> Device:
+def read_device(engine: Engine, name: str) -> Device:
+    engine.activate(name)
     kind = name.split(".")[0]
     phases, delta = engine.dss.CktElement.NumPhases(), engine.text("conn") == "delta"
     nodes = engine.conductors().tolist()
@@ -56,12 +61,10 @@ def _device(engine: Engine, name: str) -> Device:
         modelled = model in known and engine.text("balanced") == "no"
     gains = (gain, float(np.sign(gain) or 1) if fixed_q else gain)
     power = complex(gains[0] * _kilowatts(engine, name), gains[1] * engine.number("kvar"))
-    if (
-        kind == "generator"
-        and engine.text("dispmode") != "default"
-        and np.abs(engine.currents()).max() < 1e-3
-    ):
-        power = 0j  # it is not dispatched
+    if kind == "generator" and engine.text("dispmode") != "default":
+        drawn = abs(sum(engine.dss.CktElement.Powers()[::2]))
+        if drawn < 1e-3 * abs(power.real):  # it is not dispatched, and OpenDSS leaves it a trickle
+            power = complex(1e-4 * engine.number("kw"))
     return Device(name, power, gains, fixed_q, ends, base_volts, law, modelled)
 
 

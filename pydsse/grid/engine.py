@@ -1,135 +1,41 @@
-"""A private OpenDSS context with one feeder in it, solved tightly at base load."""
+"""Puts a feeder into an OpenDSS engine, and solves it tightly at base load."""
 
-import re
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pydsse import limits
-from pydsse.errors import FeederError, PydsseError
-from pydsse.grid import builtin
+from pydsse.errors import FeederError, some_of
+from pydsse.grid import builtin, network, topology
+from pydsse.grid.context import OWN_PREFIX, empty_engine
+from pydsse.grid.context import Engine as Engine
+from pydsse.grid.controls import find_controls
+from pydsse.grid.devices import KINDS, device_names
+from pydsse.grid.feeder import Feeder
 from pydsse.grid.script import ScriptReader
 
-_CONTROLS_HUNT = 485  # OpenDSS's error number for "max control iterations exceeded"
-
-
-class OpenDSSMissingError(PydsseError):
-    def __init__(self) -> None:
-        super().__init__("this needs OpenDSS, which is not installed: pip install opendssdirect.py")
-
-
-class Engine:
-    """`dss` is an OpenDSSDirect context. The element methods read its active element."""
-
-    def __init__(self, dss: Any, error_type: type[Exception]) -> None:
-        self.dss = dss
-        self._error_type = error_type
-
-    def run(self, command: str, place: str = "OpenDSS") -> None:
-        try:
-            self.dss.Text.Command(command)
-        except self._error_type as error:
-            if error.args[0] != _CONTROLS_HUNT:
-                raise FeederError(f"{place}: {' '.join(str(error.args[1]).split())}") from None
-
-    def solve(self) -> bool:
-        """OpenDSS raises nothing when it fails to converge, or converges on NaN."""
-        try:
-            self.dss.Solution.Solve()
-        except self._error_type as error:
-            if error.args[0] != _CONTROLS_HUNT:
-                return False
-        return self.dss.Solution.Converged() and bool(np.isfinite(self.voltages()).all())
-
-    def voltages(self) -> np.ndarray:
-        return as_complex(self.dss.Circuit.YNodeVArray())
-
-    def live_voltages(self) -> np.ndarray:
-        """The engine's own array, which follows each solution until the circuit is edited."""
-        size = 16 * (self.dss.Circuit.NumNodes() + 1)
-        return np.frombuffer(self.dss.dss_ffi.buffer(self.dss.YMatrix.VVector(), size), np.complex128)[1:]
-
-    def nodes(self) -> tuple[str, ...]:
-        return tuple(name.lower() for name in self.dss.Circuit.YNodeOrder())
-
-    def elements(self, parent: str, enabled: bool = True) -> Iterator[str]:
-        """Activates each element of TPDClass (the network), TPCClass (devices) or TControlClass."""
-        for kind in self.dss.Basic.Classes():
-            self.dss.Basic.SetActiveClass(kind)
-            if self.dss.ActiveClass.Count() and self.dss.ActiveClass.ActiveClassParent() == parent:
-                for name in self.dss.ActiveClass.AllNames():
-                    self.activate(full := f"{kind}.{name}".lower())
-                    if self.dss.CktElement.Enabled() or not enabled:
-                        yield full
-
-    def activate(self, name: str) -> None:
-        self.dss.Circuit.SetActiveElement(name)
-
-    def text(self, name: str) -> str:
-        return self.dss.Properties.Value(name).lower()
-
-    def number(self, name: str) -> float:
-        return float(self.text(name))
-
-    def numbers(self, name: str) -> list[float]:
-        return [float(word) for word in re.split(r"[][\s,()]+", self.text(name)) if word]
-
-    def conductors(self) -> np.ndarray:
-        """The node of each conductor, terminal by terminal. The ground is −1."""
-        return np.asarray(self.dss.CktElement.NodeRef(), dtype=np.int64) - 1
-
-    def primitive(self) -> np.ndarray:
-        values = as_complex(self.dss.CktElement.YPrim())
-        size = round(len(values) ** 0.5)
-        return values.reshape(size, size).T  # OpenDSS stores columns
-
-    def currents(self) -> np.ndarray:
-        return as_complex(self.dss.CktElement.Currents())
-
-    def open_phases(self) -> np.ndarray:
-        """A mask (terminals, phases)."""
-        element = self.dss.CktElement
-        phases, terminals = range(1, element.NumPhases() + 1), range(1, element.NumTerminals() + 1)
-        return np.array([[element.IsOpen(terminal, phase) for phase in phases] for terminal in terminals])
-
-
-def as_complex(pairs: Any) -> np.ndarray:
-    return np.asarray(pairs, dtype=np.float64).view(np.complex128)
+_ADMITTANCE_LOADS = 2  # a value of Solution.LoadModel
 
 
 @contextmanager
 def open_engine(script: str) -> Iterator[Engine]:
     """`script` is a built-in feeder's name, or a path."""
-    try:
-        from opendssdirect import DSSException
-        from opendssdirect import dss as first_context
-    except ImportError:
-        raise OpenDSSMissingError from None
-    first_context.Basic.AllowChangeDir(False)  # or a new context moves the working directory
-    dss = first_context.NewContext()
-    for allow in (
-        dss.Basic.AllowChangeDir,
-        dss.Basic.AllowEditor,
-        dss.Basic.AllowForms,
-        dss.Basic.AllowDOScmd,
-    ):
-        allow(False)
-    engine = Engine(dss, DSSException)
-    with tempfile.TemporaryDirectory(prefix="pydsse-") as private:
-        try:
-            dss.Basic.DataPath(private)
-            for command, place in _commands(engine, script):
-                engine.run(command, place)
-            _settle(engine, script)
-            yield engine
-        except DSSException as error:
-            raise FeederError(f"{script}: {' '.join(str(error.args[1]).split())}") from None
-        finally:
-            dss.Basic.ClearAll()
+    with empty_engine(script) as engine:
+        for command, place in _commands(engine, script):
+            engine.run(command, place)
+        _settle(engine, script)
+        yield engine
+
+
+@contextmanager
+def reopen_engine(feeder: Feeder) -> Iterator[Engine]:
+    with open_engine(feeder.script) as engine:
+        same = engine.nodes() == feeder.nodes and device_names(engine) == feeder.devices
+        if not same or (np.abs(engine.voltages() - feeder.voltages) > 1e-5 * feeder.base_volts).any():
+            raise FeederError(f"{feeder.script} has changed since the feeder was loaded; load it again")
+        yield engine
 
 
 def _commands(engine: Engine, script: str) -> Iterator[tuple[str, str]]:
@@ -153,20 +59,51 @@ def _settle(engine: Engine, script: str) -> None:
             raise FeederError(f"{name} has only some phases open; model it as one device a phase")
     controls = "off" if engine.dss.Solution.ControlMode() == -1 else "static"
     engine.run(f"set mode=snap controlmode={controls} tolerance=1e-10 maxiterations=300 maxcontroliter=200")
-    if not engine.solve():
+    if (
+        engine.dss.Solution.LoadModel() == _ADMITTANCE_LOADS
+    ):  # the same circuit, but it follows new set points
+        engine.run("set loadmodel=powerflow")
+        for kind in KINDS:
+            engine.run(f"batchedit {kind}..* model=2")
+    if not (engine.solve() or (_ground_dead_nodes(engine) and engine.solve())):
         engine.run("set tolerance=1e-8")  # round-off in a floating system can exceed 1e-10
         if not engine.solve():
             raise FeederError(f"{script}: OpenDSS finds no solution at base load{_suspects(engine)}")
     if not engine.dss.Solution.ControlActionsDone() and controls != "off":
-        hunting = re.findall(r"Element=([^,]+)", "\n".join(engine.dss.Solution.EventLog()[-1:]))
-        raise FeederError(
-            f"{script}: the controls never settle at base load ({''.join(hunting) or 'check the bands'})"
-        )
+        hunting = some_of(_hunting(engine)) or "its inverter or dispatch controls"
+        raise FeederError(f"{script}: the controls never settle at base load; check the bands of {hunting}")
+
+
+def _hunting(engine: Engine) -> list[str]:
+    controls, states = find_controls(engine), []
+    for iterations in (1, 2, 3, 4):  # a fixed number could be a whole cycle
+        engine.run(f"set maxcontroliter={iterations}")
+        engine.solve()
+        states.append([control.read(engine) for control in controls])
+    return [controls[k].element for k in np.flatnonzero(np.ptp(states, axis=0))]
+
+
+def _ground_dead_nodes(engine: Engine) -> bool:
+    """A dead island with no path to the ground makes the whole of OpenDSS's matrix singular."""
+    nodes, stamps, driven = engine.nodes(), [], []
+    for parent in ("TPDClass", "TPCClass"):
+        for name in engine.elements(parent):
+            conductors = engine.conductors()
+            stamps.append((conductors, conductors, np.abs(engine.primitive())))
+            if name.startswith(("vsource.", "isource.")):
+                driven += conductors[conductors >= 0].tolist()
+    joined = network.assemble((len(nodes), len(nodes)), stamps)
+    dead = np.flatnonzero(~topology.joined_to(np.array(driven, int), joined.row, joined.column, len(nodes)))
+    for k in dead:
+        engine.run(f"new reactor.{OWN_PREFIX}{k} phases=1 bus1={nodes[k]} r=1 x=0")
+    return bool(len(dead))
 
 
 def _suspects(engine: Engine) -> str:
     for name in (*engine.elements("TPDClass"), *engine.elements("TPCClass")):
         engine.activate(name)
+        if name.startswith("load.") and engine.number("model") == 8 and not any(engine.numbers("zipv")):
+            return f": {name} has model 8 but no ZIPV"
         if not np.isfinite(engine.primitive()).all():
             return f": {name} has an impedance or a rating of zero"
     voltages = np.abs(engine.voltages())

@@ -54,6 +54,8 @@ def load_law(
 
 def source_law(model: int, minimum: float, maximum: float, limit_current: bool, one_phase_delta: bool) -> Law:
     """For generators, PV and storage. Models that are not listed get constant power."""
+    if limit_current and one_phase_delta and model != 2:
+        minimum *= 3**0.5
     outside = 1 / 3 if one_phase_delta else 1.0
     below, above, square = (outside * _SQUARE / edge**2 for edge in (minimum, maximum, 1.0))
     p = q = np.array([below, below, _ONE, above])

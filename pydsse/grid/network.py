@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from pydsse.grid.engine import Engine
+from pydsse.grid.context import Engine
 from pydsse.grid.feeder import Sources, SwitchedMatrix, Terminals
 
 Stamp = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, columns and a dense block; −1 is left out

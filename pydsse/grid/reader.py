@@ -6,7 +6,8 @@ import numpy as np
 
 from pydsse.errors import FeederError
 from pydsse.grid import builtin, controls, devices, network, topology
-from pydsse.grid.engine import Engine, open_engine
+from pydsse.grid.context import Engine
+from pydsse.grid.engine import open_engine
 from pydsse.grid.feeder import Feeder
 
 

@@ -21,7 +21,12 @@ _MODEL_COMMANDS = frozenset(
 _VALUE = r"""("[^"]*"|'[^']*'|\([^)]*\)|\[[^]]*\]|\{[^}]*\}|[^\s,)\]}"']+)"""
 _FIRST_WORD = re.compile(r"(~|[^\s,=]+)\s*(=?)")
 _ARGUMENT = re.compile(r"[\s,]*(?:\w+\s*=\s*)?" + _VALUE)
-_DATA_FILE = re.compile(r"\b((?:pqcsv|csv|sng|dbl)?file\s*=\s*)" + _VALUE, re.IGNORECASE)
+_PROPERTY = re.compile(r"([^\s,=]+\s*=\s*)?" + _VALUE)
+_FILE_KEY = re.compile(r"(.*\.)?(file|(pqc|csv|sng|dbl)[a-z]*)\s*=\s*", re.IGNORECASE)
+_NAMES_A_FILE = re.compile(r"(file|pqc|csv|sng|dbl)[a-z]*\s*=")
+_QUOTES = ('""', "''", "[]", "()", "{}")
+# With these on, a solve would return before it is done.
+_ACTORS = re.compile(r"\b(parallel|activeactor|cpu)\s*=\s*" + _VALUE, re.IGNORECASE)
 _DATA_PATH = re.compile(r"\bda(?:t|ta|tap|tapa|tapat|tapath)?\s*=\s*" + _VALUE, re.IGNORECASE)
 _CODE = re.compile(r"""(?:"[^"]*"|'[^']*'|[^!/]|/(?!/))*""")
 _LIBRARY = re.compile(r"""\b(userm\w*|shaftm\w*|dynadl\w*)\s*=\s*(?!none\b|""|'')\S""", re.IGNORECASE)
@@ -60,7 +65,7 @@ class ScriptReader:
                 self._folder = before if command == "redirect" else included.parent
             elif command in ("buscoords", "latlongcoords"):
                 if found := self._resolve(_argument(rest)):  # only the map needs it
-                    yield f'{command} "{found}"', place
+                    yield f"{command} {_quoted(str(found))}", place
             elif command == "cd":
                 self._folder = self._resolve(_argument(rest)) or self._folder
             elif command is None or command in _MODEL_COMMANDS:
@@ -73,9 +78,10 @@ class ScriptReader:
             self._variables |= {
                 k.lower(): _unquoted(v) for k, v in re.findall(r"(@\w+)\s*=\s*" + _VALUE, line)
             }
-        if command in ("set", "solve") and (moved := _DATA_PATH.search(line)):
-            self._folder = self._resolve(_unquoted(moved[1])) or self._folder
-            line = _DATA_PATH.sub("", line)
+        if command in ("set", "solve"):
+            if moved := _DATA_PATH.search(line):
+                self._folder = self._resolve(_unquoted(moved[1])) or self._folder
+            line = _ACTORS.sub("", _DATA_PATH.sub("", line))
         lower = line.lower()
         if any(word in lower for word in ("userm", "shaftm", "dynadl")) and (
             library := _LIBRARY.search(line)
@@ -83,15 +89,18 @@ class ScriptReader:
             raise FeederError(
                 f"{place}: {library[1]} would load a program library, which pydsse does not allow"
             )
-        if "file" not in lower:
-            return line
+        return self._with_absolute_paths(line, place) if _NAMES_A_FILE.search(lower) else line
 
-        def absolute(match: re.Match[str]) -> str:
-            # Inside an array, such as mult="file=a.csv", the path needs other quotes than the array's.
-            quote = "'" if line.count('"', 0, match.start()) % 2 else '"'
-            return f"{match[1]}{quote}{self._find(_unquoted(match[2]), place)}{quote}"
+    def _with_absolute_paths(self, properties: str, place: str) -> str:
+        def rewritten(match: re.Match[str]) -> str:
+            key, value = match[1] or "", _unquoted(match[2])
+            if _FILE_KEY.fullmatch(key):
+                return key + _quoted(str(self._find(value, place)))
+            if value != match[2] and _NAMES_A_FILE.match(value.lower()):  # an array: mult=(file=a.csv)
+                return key + _quoted(self._with_absolute_paths(value, place))
+            return match[0]
 
-        return _DATA_FILE.sub(absolute, line)
+        return _PROPERTY.sub(rewritten, properties)
 
     def _find(self, name: str, place: str, suffixes: tuple[str, ...] = ()) -> Path:
         for suffix in ("", *suffixes):
@@ -136,6 +145,16 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 def _argument(text: str) -> str:
     match = _ARGUMENT.match(text)
     return _unquoted(match[1]) if match else ""
+
+
+def _quoted(text: str) -> str:
+    """OpenDSS has no escapes: a value ends at the first closing mark."""
+    for opening, closing in map(tuple, _QUOTES):
+        if closing not in text:
+            return f"{opening}{text}{closing}"
+    raise FeederError(
+        f"OpenDSS cannot read the path in {text}; rename its folder without quotes and brackets"
+    )
 
 
 def _unquoted(value: str) -> str:

@@ -6,19 +6,21 @@ from contextlib import contextmanager
 import numpy as np
 
 from pydsse.errors import FeederError
+from pydsse.grid.context import OWN_PREFIX, Engine
 from pydsse.grid.controls import find_controls
-from pydsse.grid.devices import Device, read_devices
-from pydsse.grid.engine import Engine, open_engine
+from pydsse.grid.devices import Device, read_device, read_devices
+from pydsse.grid.engine import reopen_engine
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.reader import read_drawn_power
 from pydsse.grid.shapes import pv_output
 
-_PROTECTION = (
-    "fuse",
-    "relay",
-    "recloser",
-    "swtcontrol",
-)  # a simulated overload must not black out the series
+# A simulated overload must not black out the series.
+_PROTECTION = ("fuse", "relay", "recloser", "swtcontrol")
+_FLAT = f"{OWN_PREFIX}flat"
+_UNLIMITED_PV = (
+    f"irradiance=1 effcurve={_FLAT} p-tcurve={_FLAT} kva=1e9 kvarmax=1e9 kvarmaxabs=1e9 "
+    "%pmpp=100 %cutin=0 %cutout=0 %pminnovars=0 %pminkvarmax=0"
+)
 _NETWORK_CONTROLS = {"regcontrol": "transformer", "capcontrol": "capacitor"}
 
 
@@ -39,6 +41,8 @@ class Simulator:
             self._free_controls()
         else:
             engine.run("set controlmode=off")
+        engine.run(f"new xycurve.{_FLAT} npts=2 xarray=[0 1] yarray=[1 1]")
+        self._last_power = feeder.nominal_power.tolist()
         self._setters = [self._setter(device) for device in read_devices(engine)]
 
     def _free_controls(self) -> None:
@@ -78,29 +82,41 @@ class Simulator:
 
             return set_power
         if kind == "storage":
-            return lambda power: (
-                None if power == device.power else engine.run(f"edit {device.name} kw={-power.real!r}")
-            )
+            return lambda power: engine.run(f"edit {device.name} kw={-power.real!r} kvar={-power.imag!r}")
+        if not self.device_controls:
+
+            def set_output(power: complex) -> None:
+                engine.run(f"edit {device.name} {_UNLIMITED_PV} pmpp={-power.real!r} kvar={-power.imag!r}")
+
+            return set_output
+        # An inverter control needs the real ratings, so it is the sun that is set.
         engine.activate(device.name)
-        sun = np.linspace(0, 1.5, 301)
+        sun, nominal_sun = np.linspace(0, 1.5, 301), engine.number("irradiance")
         kilowatts, first = np.unique(
             -pv_output(engine, device.name, sun, engine.number("temperature")).real, return_index=True
         )
+        engine.run(f"edit {device.name} irradiance={nominal_sun!r}")
         return lambda power: engine.run(
             f"edit {device.name} irradiance={np.interp(-power.real, kilowatts, sun[first])}"
         )
 
     def solve(self, power: np.ndarray, source: float = 1.0) -> bool:
-        for setter, set_point in zip(self._setters, power.tolist(), strict=True):
-            setter(set_point)
+        before, self._last_power = self._last_power, power.tolist()
+        for setter, last, set_point in zip(self._setters, before, self._last_power, strict=True):
+            if set_point != last:
+                setter(set_point)
         if source != self._source:
             self._source = source
             for name, per_unit in self._source_pu.items():
                 self._engine.run(f"edit {name} pu={float(per_unit * source)!r}")
-        if self._engine.solve():
-            return True
-        self._engine.dss.YMatrix.SolutionInitialized(False)  # or the next snapshot would start from this one
-        return False
+        return self._engine.solve()
+
+    def set_points(self) -> np.ndarray:
+        """The last snapshot's, after the inverter and dispatch controls have moved them."""
+        power = np.array(self._last_power)
+        for k in np.flatnonzero(~self._feeder.loads) if self.device_controls else ():
+            power[k] = read_device(self._engine, self._feeder.devices[k]).power
+        return power
 
     def state(self) -> np.ndarray:
         state = self._feeder.state.copy()
@@ -125,5 +141,5 @@ class Simulator:
 
 @contextmanager
 def open_simulator(feeder: Feeder, live: bool) -> Iterator[Simulator]:
-    with open_engine(feeder.script) as engine:
+    with reopen_engine(feeder) as engine:
         yield Simulator(engine, feeder, live)

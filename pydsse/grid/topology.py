@@ -7,7 +7,7 @@ import scipy.sparse
 import scipy.sparse.csgraph
 import scipy.sparse.linalg
 
-from pydsse.grid.engine import Engine
+from pydsse.grid.context import Engine
 from pydsse.grid.feeder import Branches, Buses, Sources, SwitchedMatrix
 from pydsse.grid.network import Element
 
@@ -69,10 +69,15 @@ def _ratings(engine: Engine) -> np.ndarray:
 def find_energised(network: SwitchedMatrix, sources: Sources, branches: Branches) -> np.ndarray:
     size = network.shape[0]
     a, b = branches.ends[(branches.ends < size).all(axis=1)].T
-    edges = (np.concatenate([network.row, a]), np.concatenate([network.column, b]))
-    graph = scipy.sparse.coo_matrix((np.ones(len(edges[0])), edges), shape=(size, size))
+    driven = np.flatnonzero((sources.scaled != 0) | (sources.fixed != 0))
+    return joined_to(driven, np.concatenate([network.row, a]), np.concatenate([network.column, b]), size)
+
+
+def joined_to(roots: np.ndarray, first: np.ndarray, second: np.ndarray, size: int) -> np.ndarray:
+    """A mask of the nodes that the edges from `first` to `second` join to a root."""
+    graph = scipy.sparse.coo_matrix((np.ones(len(first)), (first, second)), shape=(size, size))
     _, island = scipy.sparse.csgraph.connected_components(graph, directed=False)
-    return np.isin(island, island[(sources.scaled != 0) | (sources.fixed != 0)])
+    return np.isin(island, island[roots])
 
 
 def find_floating(

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from pydsse.errors import InputError, OperandTypeError
 from pydsse.physics.admittance import Admittance, Pattern
+from pydsse.physics.solver import as_numbers
 from pydsse.physics.tensors import check_complex, dense, place_of, pointer
 
 State = Tensor | np.ndarray | None
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 _REAL = {torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
@@ -33,7 +35,7 @@ def current_loss(
     values, states = _operands(y, v, i, state)
     learning = torch.is_grad_enabled()
     wanted = learning and v.requires_grad, learning and i.requires_grad
-    if not _is_eager(values, v, i):
+    if not _is_eager(values, v, i, states):
         return loss_op(values, v, i, states, y.pattern.handle, float(weight), *wanted)[0]
     if wanted[0] or wanted[1] or (learning and values.requires_grad):
         return _EagerLoss.apply(values, v, i, (states, y.pattern, weight, *wanted))
@@ -45,18 +47,31 @@ def _operands(y: Admittance, v: Tensor, i: Tensor, state: State) -> tuple[Tensor
     if not isinstance(y, Admittance):
         raise OperandTypeError(f"y must be a pydsse.Admittance, not {type(y).__name__}")
     check_complex("v", v, y.pattern.nodes, "nodes")
-    if not isinstance(i, Tensor):
-        raise OperandTypeError(f"i must be a torch tensor, not {type(i).__name__}")
     values = y.values
+    if not (isinstance(i, Tensor) and isinstance(values, Tensor)):
+        name, wrong = ("Y's values", values) if isinstance(i, Tensor) else ("i", i)
+        raise OperandTypeError(f"{name} must be a torch tensor, not {type(wrong).__name__}")
     if values.dtype != v.dtype or values.device != v.device:
         values = values.to(v.device, v.dtype)
-    if state is None:
-        return values, None
-    state = state if isinstance(state, Tensor) else torch.tensor(state, dtype=torch.float64)
+    return values, None if state is None else _state_for(v, state)
+
+
+def _state_for(v: Tensor, state: Tensor | np.ndarray) -> Tensor:
+    """Broadcast to v's batch."""
+    if not isinstance(state, Tensor):
+        tracing = torch.compiler.is_compiling()
+        state = torch.as_tensor(state if tracing else as_numbers("state", state, real=True).astype(float))
+    if state.is_complex():
+        raise OperandTypeError(f"state must hold real numbers, not {state.dtype}")
     if state.requires_grad:
         raise InputError("there is no gradient for state; detach it")
     state = state.to(v.device, _REAL[v.dtype])
-    return values, state.expand(*v.shape[:-1], -1) if state.ndim == 1 else state
+    try:
+        return state.expand(*v.shape[:-1], -1)
+    except RuntimeError:
+        raise InputError(
+            f"state has shape {tuple(state.shape)}, which does not fit a batch of {tuple(v.shape[:-1])}"
+        ) from None
 
 
 def _check(
@@ -85,10 +100,10 @@ def _check_like(v: Tensor, name: str, other: Tensor, shape: tuple[int, ...], dty
         raise InputError(f"{name} is on device {other.device}, but v is on {v.device}")
 
 
-def _is_eager(*tensors: Tensor) -> bool:
+def _is_eager(*tensors: Tensor | None) -> bool:
     if torch.compiler.is_compiling():
         return False
-    return all(type(tensor) is Tensor or type(tensor) is torch.nn.Parameter for tensor in tensors)
+    return _PLAIN.issuperset(map(type, tensors))
 
 
 def _product(
@@ -131,8 +146,9 @@ class _EagerProduct(torch.autograd.Function):
     backward = staticmethod(_product_backward)
 
 
-def _multiply(values: Tensor, x: Tensor, *rest: Any) -> Tensor:
-    return (_EagerProduct.apply if _is_eager(values, x) else product_op)(values, x, *rest)
+def _multiply(values: Tensor, x: Tensor, offset: Tensor | None, state: Tensor | None, *rest: Any) -> Tensor:
+    operands = values, x, offset, state
+    return (_EagerProduct.apply if _is_eager(*operands) else product_op)(*operands, *rest)
 
 
 def _outer(left: Tensor, right: Tensor, handle: int) -> Tensor:
@@ -209,8 +225,11 @@ class _EagerLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         # Autograd keeps a gradient without copying it if nothing else holds it, so hand these over once.
         ready, ctx.ready = ctx.ready, None
-        if ready is None or ctx.needs_input_grad[0] or torch.is_grad_enabled():
+        if ctx.needs_input_grad[0] or torch.is_grad_enabled():
             return *_recomputed_gradients(ctx, grad, ctx.rest[1].handle, ctx.rest[2]), None
+        if ready is None:  # the same pass again, since gradcheck expects the same bits
+            values, v, i, _ = ctx.saved_tensors
+            ready = _fused(values, v, i, *ctx.rest)[1:]
         if not grad.is_cpu or grad.item() != 1.0:
             for gradient in ready:
                 if gradient is not None:

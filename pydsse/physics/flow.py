@@ -7,7 +7,7 @@ import numpy as np
 
 from pydsse.errors import ConvergenceError, InputError, OperandTypeError
 from pydsse.grid.feeder import Feeder
-from pydsse.physics.solver import TOLERANCE, Solver
+from pydsse.physics.solver import TOLERANCE, Solver, as_numbers
 
 
 def power_flow(
@@ -15,8 +15,8 @@ def power_flow(
 ) -> Any:
     """Volts (..., nodes) for kVA set points (..., devices), consumption positive.
 
-    `source` (...) multiplies the script's source voltage, and `state` is (..., controls). A tensor
-    gives a tensor, differentiable in `power` and `source`; anything else gives a NumPy array.
+    `source` (...) multiplies the script's source voltage, and `state` is (..., controls). Any tensor
+    among them gives a tensor, differentiable in `power` and `source`; otherwise the result is a NumPy array.
     Raises ConvergenceError, which keeps the other results, if some snapshots have no solution.
     """
     if not isinstance(feeder, Feeder):
@@ -25,15 +25,13 @@ def power_flow(
         raise InputError(f"the tolerance is per unit, between 0 and 1, not {tolerance}")
     solver, torch = Solver.of(feeder), sys.modules.get("torch")
     voltages: Any
-    if torch and any(isinstance(given, torch.Tensor) for given in (power, source)):
+    if torch and any(isinstance(given, torch.Tensor) for given in (power, source, state)):
         from pydsse.physics.flow_layer import solve_tensors
 
         voltages, solved = solve_tensors(solver, power, source, state, tolerance)
         converged = solved.cpu().numpy()
     else:
-        power = np.asarray(power)
-        if power.dtype.kind not in "iufc":
-            raise OperandTypeError(f"power must hold numbers, not {power.dtype}")
+        power = as_numbers("power", power)
         solution = solver.solve(power, source, state, tolerance)
         voltages, converged = solution.voltages.reshape(*power.shape[:-1], solver.nodes), solution.converged
     if not converged.all():

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from pydsse.errors import InputError
-from pydsse.physics.solver import MAX_ITERATIONS, Solver
+from pydsse.physics.solver import MAX_ITERATIONS, Solver, as_numbers
 from pydsse.physics.tensors import check_complex, dense, place_of, pointer
 
 
@@ -15,7 +14,9 @@ def solve_tensors(
     solver: Solver, power: Any, source: Any, state: Any, tolerance: float
 ) -> tuple[Tensor, Tensor]:
     """Complex128 voltages (..., nodes), and which snapshots converged. The rest are NaN, with no gradient."""
-    power = power if isinstance(power, Tensor) else torch.tensor(np.asarray(power), device=source.device)
+    if not isinstance(power, Tensor):
+        device = (source if isinstance(source, Tensor) else state).device
+        power = torch.from_numpy(as_numbers("power", power).astype(complex)).to(device)
     power = power.to(torch.complex128)
     check_complex("power", power, solver.devices, "devices")
     batch = tuple(power.shape[:-1])

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pydsse.errors import FeederError, InputError, some_of
+from pydsse.errors import FeederError, InputError, OperandTypeError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.physics.native import address, extension, on_cpu, sparse_table
 
@@ -27,7 +27,8 @@ class Solver:
 
     _cache: ClassVar["weakref.WeakKeyDictionary[Feeder, Solver]"] = weakref.WeakKeyDictionary()
 
-    def __init__(self, feeder: Feeder) -> None:
+    def __init__(self, feeder: Feeder, root: int = -1) -> None:
+        """With a `root` bus, nodes are eliminated strictly from the far ends towards it."""
         branches, sources = feeder.branches, feeder.sources
         self.nodes, self.devices, self.ports = len(feeder.nodes), len(feeder.devices), len(feeder.ports)
         self.base_state = feeder.state
@@ -69,7 +70,8 @@ class Solver:
         sources = None if source is None else _spread("source", source, batch).ravel()
         if state is None:
             return sources, None
-        if np.shape(state)[-1:] != self.base_state.shape:
+        state = as_numbers("state", state, real=True)
+        if state.shape[-1:] != self.base_state.shape:
             raise InputError(f"state's last axis must hold the feeder's {len(self.base_state)} controls")
         states = _spread("state", state, (*batch, len(self.base_state)))
         return sources, None if (states == self.base_state).all() else states
@@ -102,10 +104,19 @@ class Solver:
         return Solution(voltages, converged, currents, drawn)
 
 
+def as_numbers(name: str, value: Any, real: bool = False) -> np.ndarray:
+    wanted = f"{name} must hold {'real ' * real}numbers"
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise OperandTypeError(f"{wanted} in rows of one length") from None
+    if array.dtype.kind not in ("biuf" if real else "iufc"):
+        raise OperandTypeError(f"{wanted}, not {array.dtype}")
+    return array
+
+
 def _spread(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.asarray(value)
-    if array.dtype.kind not in "biuf":
-        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    array = as_numbers(name, value, real=True)
     try:
         return np.array(np.broadcast_to(array, shape), np.float64, order="C")
     except ValueError:
