@@ -6,6 +6,7 @@ from functools import lru_cache
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
@@ -105,6 +106,7 @@ def _any_tables(sources: Sequence[Source], feeder: Feeder, listed: SensorFile, l
     if unused := set(namer.quantities) - namer.used:
         raise InputError(f"no readings file or column is named {some_of(sorted(unused))}")
     time, names, values = merged(blocks, layout)
+    pa.default_memory_pool().release_unused()  # Arrow would keep the memory of the cells
     return (
         time,
         channels_of(feeder, tuple(names), some_of(dict.fromkeys(block.label for block in blocks))),

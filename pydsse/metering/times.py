@@ -103,14 +103,32 @@ def zone_named(name: str) -> datetime.tzinfo:
 
 
 def in_zone(times: pd.DatetimeIndex, zone: datetime.tzinfo, series: np.ndarray | int) -> pd.DatetimeIndex:
-    """When clocks go back, a series' first row with a repeated stamp is taken as the earlier instant."""
+    """Local stamps as instants. `series` numbers the meter of each row."""
     if times.tz is not None:
         return times.tz_convert(zone)
-    repeat = pd.DataFrame({"time": times, "series": series}).duplicated().to_numpy()
-    newest_first = len(times) > 1 and (np.diff(times.asi8) < 0).mean() > 0.5
-    local = times.tz_localize(zone, ambiguous=repeat == newest_first, nonexistent="NaT")
-    if local.hasnans:
+    summer, winter = (
+        times.tz_localize(zone, ambiguous=np.full(len(times), dst), nonexistent="NaT")
+        for dst in (True, False)
+    )
+    if summer.hasnans:
         raise InputError(
-            f"{times[local.isna()][0]} does not exist in {zone}; if the meters ignore summer time, name a fixed zone such as Etc/GMT+6"
+            f"{times[summer.isna()][0]} does not exist in {zone}; if the meters ignore summer time, name a fixed zone such as Etc/GMT+6"
         )
-    return local
+    if not (twice := summer != winter).any():
+        return summer
+    rows = pd.DataFrame({"time": times, "day": times.normalize(), "series": series})
+    return summer.where(~_is_second_pass(rows, twice), winter)
+
+
+def _is_second_pass(rows: pd.DataFrame, twice: np.ndarray) -> np.ndarray:
+    """When clocks go back an hour comes twice, and only the order of a series' rows tells the two apart."""
+    change = rows.groupby("series")["time"].diff().dt.total_seconds()
+    forward, backward = (change > 0).sum(), (change < 0).sum()
+    hour = rows[twice][:: 1 if forward >= backward else -1]
+    if min(forward, backward) > max(hour["series"].nunique(), 0.2 * (forward + backward)):
+        raise InputError(
+            f"{hour['time'].min()} came twice as the clocks went back, and the rows are not in order; sort them, or write offsets"
+        )
+    keys = [hour["series"], hour["day"]]
+    second = hour["time"] <= hour["time"].groupby(keys).cummax().groupby(keys).shift()
+    return second.reindex(rows.index, fill_value=False).to_numpy()

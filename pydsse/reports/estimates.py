@@ -1,5 +1,7 @@
 """The report of `pydsse estimate`."""
 
+import itertools
+
 import numpy as np
 import plotly.graph_objects as go
 
@@ -38,7 +40,12 @@ def page(history: History, summary: Summary) -> str:
                 "The worst nodes over time", f"The estimate, {band}.{spans}", _worst_nodes(history), tables
             ),
         ]
-    sections.append(Section("Gaps and suspects", spans, [_coverage(history), *_channels(history)], meters))
+    if summary["missing"] or meters or summary["statuses"]["ok"] < summary["steps"]:
+        sections.append(
+            Section("Gaps and suspects", spans, [_coverage(history), *_channels(history)], meters)
+        )
+    else:
+        sections.append(Section("Gaps and suspects", "No reading is missing, and none was flagged."))
     return render(
         f"Voltages of {summary['feeder']}", wording.scope(summary), wording.facts(summary), sections
     )
@@ -179,7 +186,7 @@ def _profile(history: History, tree: Tree) -> Chart:
             ),
         ]
     made = figure(traces, "distance from the source [km]", "pu", 440, legend_itemsizing="constant")
-    when = tally.readings.time[history.worst_step].isoformat(" ")
+    when = wording.when(tally.readings.time[history.worst_step].isoformat(" "))
     return Chart(
         f"Voltage against distance at the worst step, {when}", _with_limits(made, tally.limits, per_unit)
     )
@@ -203,7 +210,7 @@ def _clock(history: History) -> np.ndarray:
 
 
 def _worst_nodes(history: History) -> list[Chart]:
-    """The worst point of several buses, and at least one that has a voltmeter."""
+    """The two worst buses, the worst at each limit, and the worst that has a voltmeter."""
     tally, points = history.tally, history.tally.points
     column = {name: k for k, name in enumerate(tally.readings.sensors.channels.names)}
 
@@ -215,9 +222,10 @@ def _worst_nodes(history: History) -> list[Chart]:
         return []
 
     ranked = np.argsort(tally.limits.margin(tally.worst), kind="stable")
-    chosen = ranked[np.sort(np.unique(points.bus[ranked], return_index=True)[1])][:_WORST_NODES].tolist()
-    if not any(map(columns, chosen)):
-        chosen[-1] = next(filter(columns, ranked), chosen[-1])
+    by_bus = ranked[np.sort(np.unique(points.bus[ranked], return_index=True)[1])].tolist()
+    extremes = [int(tally.lowest.argmin()), int(tally.highest.argmax())]
+    metered = itertools.islice(filter(columns, ranked.tolist()), 1)
+    chosen = list(dict.fromkeys([*by_bus[:2], *extremes, *metered, *by_bus]))[:_WORST_NODES]
     return [_over_time(history, point, columns(point)) for point in chosen]
 
 

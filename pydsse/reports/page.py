@@ -19,6 +19,8 @@ _AXIS = {
     "linecolor": "#cbd2d9",
     "zeroline": False,
     "automargin": True,
+    "title": {"standoff": 12},
+    "ticklabelstandoff": 4,
     "exponentformat": "power",
 }
 _STYLE = {

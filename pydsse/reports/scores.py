@@ -101,10 +101,10 @@ def _page(rows: list[Row], samples: _Samples, models: Sequence[Estimator], datas
         ),
     ]
     curves = [
-        _training(model, names[model.kind, model.path and str(model.path)])
-        for model in models
+        _training(model, names[_model(row)])
+        for model, row in zip(models, rows, strict=False)  # the first rows are the models in order
         if "history" in model.manifest
-    ]  # type: ignore[index]
+    ]
     if curves:
         sections.append(Section("Training", "The model is kept as it was at the dotted line.", curves))
     subtitle = f"The last {dataset.test.stop - dataset.test.start:,} steps of {dataset.path.resolve().name}"
@@ -129,7 +129,7 @@ def _sweep(rows: list[Row], styles: dict[_Model, dict], varied: str, held: str) 
         "mean error of |V| [pu]",
         330,
         xaxis_tickformat=".3~%",
-        yaxis={"type": "log", "tickformat": ".1~e"},
+        yaxis={"type": "log", "tickformat": ".1~e", "dtick": "D2"},
     )
     also = f", with {100 * least:g}% {labels[held]}" * (rows[0][held] is not None)
     return Chart(f"Error against {labels[varied]}{also}", made)

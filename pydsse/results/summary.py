@@ -115,7 +115,7 @@ class Tally:
             "statuses": dict(
                 zip(STATUSES, np.bincount(self.code, minlength=len(STATUSES)).tolist(), strict=True)
             ),
-            "failed_times": [self._time(step) for step in failed[:LISTED]],
+            "failed_times": [self._time(step) for step in failed[:LISTED].tolist()],
             "limits": [self.limits.low, self.limits.high],
             "lowest": self._record(self._lowest, self.points.names, "node", "v_pu"),
             "highest": self._record(self._highest, self.points.names, "node", "v_pu"),

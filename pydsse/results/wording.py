@@ -1,5 +1,6 @@
 """A summary and scores as the text that the terminal and the reports both show."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,9 +42,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def when(time: str) -> str:
+    return re.sub(r"( \d\d:\d\d):00(?!\.)", r"\1", time)
+
+
 def scope(summary: Summary) -> str:
     return (
-        f"{counted(summary['steps'], 'step')} from {summary['start']} to {summary['end']}; "
+        f"{counted(summary['steps'], 'step')} from {when(summary['start'])} to {when(summary['end'])}; "
         f"{counted(summary['nodes'], 'node')}; {counted(summary['channels'], 'channel')}, "
         f"with {summary['missing']:.1%} of the readings missing; {summary['model']} model"
     )
@@ -53,23 +58,23 @@ def facts(summary: Summary) -> list[Fact]:
     found, (low, high), statuses = [], summary["limits"], summary["statuses"]
     for side in ("lowest", "highest"):
         if record := summary[side]:
-            where, outside = f"at {record['node']}, {record['time']}", not low <= record["v_pu"] <= high
+            where, outside = f"at {record['node']}, {when(record['time'])}", not low <= record["v_pu"] <= high
             found.append(Fact(f"{side.title()} voltage", f"{record['v_pu']:.4f} pu", where, outside))
     if summary["lowest"]:
         count = summary["nodes_outside"]
-        when = f"in {summary['steps_outside']:,} of {counted(summary['steps'], 'step')}" * bool(count)
-        found.append(Fact(f"Outside {low:g} to {high:g} pu", counted(count, "node"), when, count > 0))
+        often = f"in {summary['steps_outside']:,} of {counted(summary['steps'], 'step')}" * bool(count)
+        found.append(Fact(f"Outside {low:g} to {high:g} pu", counted(count, "node"), often, count > 0))
     if record := summary["unbalance"]:
         found.append(
-            Fact("Worst unbalance", f"{record['ratio']:.2%}", f"at {record['bus']}, {record['time']}")
+            Fact("Worst unbalance", f"{record['ratio']:.2%}", f"at {record['bus']}, {when(record['time'])}")
         )
     if (count := summary["suspect_readings"]) is None:
-        found.append(Fact("Suspect readings", "not checked", "by a network"))
+        found.append(Fact("Suspect readings", "not checked", "(a network does not test them)"))
     else:
         where = f"on {counted(summary['suspect_channels'], 'channel')}" * bool(count)
         found.append(Fact("Suspect readings", f"{count:,}", where))
     details = [
-        f"first at {some_of(summary['failed_times'][:1])}" * bool(statuses["failed"]),
+        f"first at {some_of(map(when, summary['failed_times'][:1]))}" * bool(statuses["failed"]),
         f"{statuses['poor-fit']:,} fit poorly" * bool(statuses["poor-fit"]),
         f"{statuses['no-readings']:,} had no readings" * bool(statuses["no-readings"]),
     ]
@@ -89,7 +94,7 @@ def findings(summary: Summary) -> list[Table]:
     headings = ("node", "worst [pu]", "at", "steps outside", "probability")
     outside, at_risk = (
         [
-            (r["node"], f"{r['v_pu']:.4f}", r["time"], f"{r['steps']:,}", chance(r["probability"]))
+            (r["node"], f"{r['v_pu']:.4f}", when(r["time"]), f"{r['steps']:,}", chance(r["probability"]))
             for r in summary[key]
         ]
         for key in ("violations", "at_risk")
