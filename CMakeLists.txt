@@ -34,7 +34,7 @@ endif()
 
 # NO_EXTRAS: link-time optimisation could move code from one instruction set into another.
 pybind11_add_module(_native NO_EXTRAS
-  csrc/bind/module.cpp csrc/bind/current.cpp csrc/bind/power_flow.cpp
+  csrc/bind/module.cpp csrc/bind/current.cpp csrc/bind/power_flow.cpp csrc/bind/estimate.cpp
   csrc/tables/ordering.cpp csrc/cpu/launch.cpp)
 install(TARGETS _native DESTINATION pydsse/physics)
 

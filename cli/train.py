@@ -3,13 +3,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from pydsse.errors import InputError
+
 from . import options
 from .output import progress_bar, say, show
 
 
 def train(
-    dataset: Annotated[Path | None, Argument(help="By default, the newest under datasets/.")] = None,
+    paths: Annotated[
+        list[Path] | None, Argument(metavar="[DATASET]", help="By default, the newest under datasets/.")
+    ] = None,
     model: Annotated[str, Option(help="dt, pinn, mlp, lstm, transformer, wls or bayes.")] = "dt",
+    feeder: Annotated[
+        str | None, Option(help="For wls and bayes, in place of a dataset: " + options.FEEDER_HELP)
+    ] = None,
+    readings: Annotated[
+        list[Path] | None, Option(help="That feeder's meter history: one file or several.")
+    ] = None,
+    sensors: options.SensorsFile = None,
+    controls: Annotated[str | None, Option(help="frozen: unreported taps and capacitors never move.")] = None,
     missing: Annotated[float | None, Option(help="The share of readings to hide while training.")] = None,
     physics: Annotated[
         str | None, Option(help="none, loss (the current loss) or layer (the power flow).")
@@ -33,8 +45,17 @@ def train(
     resume: Annotated[
         bool, Option("--resume", help="Continue the same command from its last checkpoint.")
     ] = False,
+    quantities: options.As = None,
+    time_column: options.TimeColumn = None,
+    day_first: options.DayFirst = None,
+    timezone: options.Timezone = None,
+    decimal: options.Decimal = None,
+    duplicates: options.Duplicates = "refuse",
+    every: options.Every = None,
+    energy_hours: options.EnergyHours = None,
+    unit_check: options.UnitCheck = True,
 ) -> None:
-    """Train a model on a dataset."""
+    """Train a model on a dataset, or on a feeder's meter history."""
     given = dict(locals())
     from dataclasses import fields
 
@@ -44,13 +65,28 @@ def train(
     settings = {
         field.name: given[field.name] for field in fields(Settings) if given.get(field.name) is not None
     }
-    data = pydsse.load_dataset(dataset)
-    if dataset is None:
-        say(f"Training on the newest dataset, {data.path}.")
+    paths, data = paths or [], None
+    if readings:  # in "--readings a.csv b.csv", the parser takes b.csv for an argument
+        readings = [*readings, *paths]
+    elif len(paths) > 1:
+        raise InputError(f"train takes one dataset, not {len(paths)}")
+    elif paths or not feeder:
+        data = pydsse.load_dataset(*paths)
+        if not paths:
+            say(f"Training on the newest dataset, {data.path}.")
+    history = {
+        "feeder": feeder,
+        "readings": readings,
+        "sensors": sensors,
+        "layout": options.layout_of(given),
+        "controls": controls,
+    }
     with progress_bar() as progress:
         trained = pydsse.train(
             data,
             model,
+            **history,
+            **settings,
             preset=preset,
             device=device,
             seed=seed,
@@ -58,9 +94,11 @@ def train(
             force=force,
             resume=resume,
             progress=progress,
-            **settings,
         )
     facts = trained.manifest
-    show(
-        f"Wrote {trained.path}: {trained.kind}, at its best after epoch {facts['best_epoch']} of {facts['epochs']}."
+    outcome = (
+        f"at its best after epoch {facts['best_epoch']} of {facts['epochs']}"
+        if "epochs" in facts
+        else f"from {facts['steps']:,} steps of readings"
     )
+    show(f"Wrote {trained.path}: {trained.kind}, {outcome}.")

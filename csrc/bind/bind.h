@@ -51,6 +51,7 @@ inline std::vector<Coupling> couplings_of(const Indices& row, const Indices& col
 }
 
 void bind_current(py::module_& module);
+void bind_estimate(py::module_& module);
 void bind_power_flow(py::module_& module);
 
 }  // namespace pydsse

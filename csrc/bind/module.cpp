@@ -45,4 +45,5 @@ PYBIND11_MODULE(_native, module) {
     py::class_<SparseInput>(module, "Sparse").def(py::init(&sparse_input));
     bind_current(module);
     bind_power_flow(module);
+    bind_estimate(module);
 }

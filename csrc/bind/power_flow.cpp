@@ -11,7 +11,7 @@ std::unique_ptr<CircuitTables> build(const SparseInput& network, const Indices& 
                                      const Indices& device, const Indices& law, const Array<double>& base_volts,
                                      const Array<double>& siemens_per_kva, const Complexes& nominal,
                                      const Complexes& start, const SparseInput& sources, const Complexes& scaled,
-                                     const Complexes& fixed) {
+                                     const Complexes& fixed, int64_t root) {
     const int32_t nodes = network.rows;
     if (nodes == 0 || network.columns != nodes || sources.rows != nodes || sources.columns != nodes) {
         throw std::invalid_argument("the network and its sources need square matrices of one size");
@@ -22,6 +22,7 @@ std::unique_ptr<CircuitTables> build(const SparseInput& network, const Indices& 
     CircuitInput in;
     in.network = network, in.couplings = sources.entries;
     in.device_count = checked_index(device_count, max_dimension, "the number of devices");
+    in.root = root < 0 ? -1 : checked_index(root, nodes, "bus");
     in.laws.resize(laws.shape(0));
     if (!in.laws.empty()) std::memcpy(in.laws.data(), laws.data(), laws.nbytes());
     for (py::ssize_t k = 0; k < ports.size(); ++k) in.ports.push_back(checked_index(ports.at(k), nodes, "port"));

@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "../kernels/current.h"
+#include "../kernels/estimate.h"
 #include "../kernels/power_flow.h"
 
 #ifdef _OPENMP

@@ -127,16 +127,28 @@ struct Tile {
         store(reinterpret_cast<T*>(to), reinterpret_cast<const L*>(from), 2 * width);
     }
 
+    auto padded(const T* from) const {
+        struct {
+            T values[lanes];
+        } copy;
+        for (int s = 0; s < lanes; ++s) copy.values[s] = from[first + (s < count ? s : count - 1)];
+        return copy;
+    }
+
     // One number a snapshot.
-    L get(const T* from) const {
-        T values[lanes];
-        for (int s = 0; s < lanes; ++s) values[s] = from[first + (s < count ? s : count - 1)];
+    PYDSSE_INLINE L get(const T* from) const {
         L value;
-        std::memcpy(&value, values, sizeof(L));
+        std::memcpy(&value, count == lanes ? from + first : padded(from).values, sizeof(L));
         return value;
     }
 
-    void put(T* to, L value) const { std::memcpy(to + first, &value, sizeof(T) * count); }
+    PYDSSE_INLINE void put(T* to, L value) const {
+        if (count == lanes) {
+            std::memcpy(to + first, &value, sizeof(L));
+        } else {
+            std::memcpy(to + first, &value, sizeof(T) * count);
+        }
+    }
 
     // Adds the snapshots' values to one element of this thread's row of `sums`.
     void accumulate(Cx<T>* sums, int32_t width, int32_t index, Cx<L> value) const {

@@ -4,6 +4,7 @@
 #endif
 
 #include "../kernels/current.h"
+#include "../kernels/estimate.h"
 #include "../kernels/power_flow.h"
 #include "tile.h"
 

@@ -52,6 +52,11 @@ PYDSSE_INLINE V inverse_root(V x) {
 }
 #endif
 
+PYDSSE_INLINE Doubles angle_of(Doubles re, Doubles im) {
+    for (int k = 0; k < width_of<Doubles>; ++k) re[k] = angle_of(re[k], im[k]);
+    return re;
+}
+
 constexpr double ln2 = 0.6931471805599453;
 
 // For positive normal x = m 2^e with m near 1:  e ln 2 + 2 atanh((m - 1) / (m + 1)).

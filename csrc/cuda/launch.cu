@@ -106,6 +106,6 @@ void launch(const Args& args, int device, uintptr_t stream_handle) {
 }
 
 #define PYDSSE_INSTANTIATE(Args) template void launch(const Args&, int, uintptr_t);
-PYDSSE_KERNELS(PYDSSE_INSTANTIATE)
+PYDSSE_GPU_KERNELS(PYDSSE_INSTANTIATE)
 
 }  // namespace pydsse::cuda

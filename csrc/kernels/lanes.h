@@ -34,6 +34,7 @@ PYDSSE_INLINE float inverse_root(float x) { return 1.0f / ::sqrtf(x); }
 PYDSSE_INLINE double inverse_root(double x) { return 1.0 / ::sqrt(x); }
 PYDSSE_INLINE double logarithm(double x) { return ::log(x); }
 PYDSSE_INLINE double exponential(double x) { return ::exp(x < 700.0 ? x : 700.0); }
+PYDSSE_INLINE double angle_of(double re, double im) { return ::atan2(im, re); }
 PYDSSE_INLINE float smallest_normal(float) { return FLT_MIN; }
 PYDSSE_INLINE double smallest_normal(double) { return DBL_MIN; }
 
@@ -86,6 +87,11 @@ PYDSSE_INLINE Cx<L> conj(Cx<L> a) {
 template <class L>
 PYDSSE_INLINE L norm(Cx<L> a) {
     return a.re * a.re + a.im * a.im;
+}
+
+template <class A, class B>
+PYDSSE_INLINE auto dot(Cx<A> a, Cx<B> b) {
+    return a.re * b.re + a.im * b.im;
 }
 
 // Zero for zero: the pivot of a de-energised island then leaves it at 0 V.

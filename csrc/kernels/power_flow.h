@@ -9,18 +9,21 @@
 
 namespace pydsse::PYDSSE_VARIANT {
 
+template <class L>
+PYDSSE_INLINE L root(L x) {  // 0 for a negative x, which round-off can make of a variance
+    return x < 1e-300 ? L{} : x * inverse_root(x);
+}
+
 inline int64_t input_scratch(const FlowInputs& a) {
     const Circuit& c = a.circuit;
     const int64_t factors = a.state ? factor_count(c.pattern) : 0;
     return 2 * (factors + c.device_count) + weight_scratch(c.controls, a.state);
 }
 
-template <class Tile>
-PYDSSE_BODY auto factors_by_lane(Tile& tile, const FlowInputs& a) {
+template <class Tile, class Weights>
+PYDSSE_BODY auto factors_by_lane(Tile& tile, const Circuit& c, Weights weights) {
     using L = typename Tile::Lane;
-    const Circuit& c = a.circuit;
     const int32_t count = factor_count(c.pattern);
-    const auto weights = load_weights(tile, c.controls, a.state);
     auto lu = tile.template array<Cx<L>>(count);
     for (int32_t k = 0; k < count; ++k) lu[k] = spread<L>(c.matrix[k]);
     for (int32_t k = 0; k < c.term_count; ++k) {
@@ -78,28 +81,26 @@ inline int64_t scratch(const FlowArgs& a) {
     return input_scratch(a) + 2 * (outputs + c.pattern.size + 1 + c.branch_count);
 }
 
-template <class Tile, class Factors>
-PYDSSE_BODY void iterate(Tile& tile, const FlowArgs& a, Factors lu) {
-    using L = typename Tile::Lane;
-    const Circuit c = a.circuit;
+// Leaves the voltages in x, and in `across` the branch voltages that they were computed from.
+// Returns the last step. more_sources(x) may add to the right-hand side.
+template <class L, class Factors, class Vector, class MoreSources>
+PYDSSE_BODY L settle(const Circuit c, Factors lu, Vector power, L source, MoreSources more_sources, Vector x, Vector across,
+                     double tolerance, double resolution, int32_t max_iterations) {
     const Elimination e = c.pattern;
-    const auto power = tile.load(a.power, c.device_count);
-    const L source = a.source ? tile.get(a.source) : L{} + 1.0;
-    auto x = tile.template array<Cx<L>>(e.size + 1);
-    auto across = tile.template array<Cx<L>>(c.branch_count);
     for (int32_t k = 0; k < c.branch_count; ++k) across[k] = spread<L>(c.start[k]);
 
     // Steps are squared, per unit, and taken across the branches, where the weakly defined voltage
     // to ground of a delta system cancels. A finished lane keeps `across`, and so its answer.
     L first{}, last{};
     auto done = L{} > L{};
-    for (int32_t iteration = 0; iteration < a.max_iterations && !all(done); ++iteration) {
+    for (int32_t iteration = 0; iteration < max_iterations; ++iteration) {
         for (int32_t k = e.first_active; k < e.size; ++k) x[e.node[k]] = Cx<L>{};
         x[e.size] = Cx<L>{};
         for (int32_t k = 0; k < c.injection_count; ++k) {
             const Injection& s = c.injections[k];
             x[s.node] = scaled(s.scaled, source) + s.fixed;
         }
+        more_sources(x);
         for (int32_t k = 0; k < c.branch_count; ++k) {
             const Branch& b = c.branches[k];
             const Cx<L> v = across[k];
@@ -118,17 +119,29 @@ PYDSSE_BODY void iterate(Tile& tile, const FlowArgs& a, Factors lu) {
         if (iteration == 0) first = step;
         // A snapshot close to the base case starts within the tolerance. It goes on until its own
         // small change is resolved too, or round-off stops it, so that differences stay smooth.
-        const auto resolved = (step <= first * 1e-10) | ((step >= last) & (last > 0.0));
+        const auto resolved = (step <= first * (resolution * resolution)) | ((step >= last) & (last > 0.0));
         last = done ? last : step;
-        done = done | ((step <= a.tolerance * a.tolerance) & resolved) | (step != step);
+        done = done | ((step <= tolerance * tolerance) & resolved) | (step != step);
+        if (all(done) || iteration + 1 == max_iterations) break;
         for (int32_t k = 0; k < c.branch_count; ++k) {
             across[k] = choose(done, across[k], x[c.branches[k].from] - x[c.branches[k].to]);
         }
     }
     for (int32_t k = 0; k < e.first_active; ++k) x[e.node[k]] = Cx<L>{};
     substitute<false>(e, lu, x, 0, e.first_active);
-    tile.store(a.voltage, x, e.size);
-    tile.put(a.change, last * inverse_root(last + 1e-300));
+    return root(last);
+}
+
+template <class Tile, class Factors>
+PYDSSE_BODY void iterate(Tile& tile, const FlowArgs& a, Factors lu) {
+    using L = typename Tile::Lane;
+    const Circuit& c = a.circuit;
+    auto power = tile.load(a.power, c.device_count);
+    const L source = a.source ? tile.get(a.source) : L{} + 1.0;
+    auto x = tile.template array<Cx<L>>(c.pattern.size + 1);
+    auto across = tile.template array<Cx<L>>(c.branch_count);
+    tile.put(a.change, settle(c, lu, power, source, [](auto) {}, x, across, a.tolerance, 1e-5, a.max_iterations));
+    tile.store(a.voltage, x, c.pattern.size);
     if (a.current) store_currents(tile, a, x, power, source);
 }
 
@@ -198,9 +211,9 @@ PYDSSE_BODY void iterate(Tile& tile, const FlowAdjointArgs& a, Factors lu) {
 }
 
 template <class Tile, class Args>
-PYDSSE_BODY auto run(Tile& tile, const Args& a) -> decltype(void(a.circuit)) {
+PYDSSE_BODY auto run(Tile& tile, const Args& a) -> decltype(void(a.source)) {
     if (a.state) {
-        iterate(tile, a, factors_by_lane(tile, a));
+        iterate(tile, a, factors_by_lane(tile, a.circuit, load_weights(tile, a.circuit.controls, a.state)));
     } else {
         iterate(tile, a, a.circuit.factors);
     }

@@ -11,7 +11,7 @@ namespace pydsse {
 struct CircuitInput {
     SparseInput network;
     std::vector<int32_t> bus, ports;
-    int32_t device_count;
+    int32_t device_count, root;
     std::vector<Law> laws;
     std::vector<Branch> branches;
     std::vector<Complex> start;
@@ -43,7 +43,7 @@ class CircuitTables {
         }
         std::vector<Coupling> pattern = entries;
         pattern.insert(pattern.end(), network.terms.begin(), network.terms.end());
-        ordering_.emplace(in.bus, injects, pattern);
+        ordering_.emplace(in.bus, injects, pattern, in.root);
 
         const Elimination elimination = ordering_->on(-1);
         matrix_.host.resize(host::factor_count(elimination));
@@ -58,6 +58,8 @@ class CircuitTables {
         factors_.host = matrix_.host;
         host::factorise(elimination, factors_.host.data());
     }
+
+    int32_t slot(int32_t row, int32_t column) const { return ordering_->slot(row, column); }
 
     Circuit on(int d) const {
         return {ordering_->on(d), {control_count_, weights_.size(), weights_.on(d)},

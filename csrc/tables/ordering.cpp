@@ -7,9 +7,9 @@
 namespace pydsse {
 
 Ordering::Ordering(const std::vector<int32_t>& bus, const std::vector<bool>& injects,
-                   const std::vector<Coupling>& entries)
+                   const std::vector<Coupling>& entries, int32_t root)
     : pivot_(bus.size()) {
-    order_by_bus(bus, injects, entries);
+    order_by_bus(bus, injects, entries, root);
     find_fill(entries);
     const auto& neighbour = neighbour_.host;
     for (int32_t k = 0; k < node_.size(); ++k) {
@@ -25,7 +25,7 @@ Ordering::Ordering(const std::vector<int32_t>& bus, const std::vector<bool>& inj
 // Minimum degree on the graph of buses. Buses without injections go first while they are stubs or
 // links of a chain: that is a Kron reduction, which leaves the iteration a smaller system.
 void Ordering::order_by_bus(const std::vector<int32_t>& bus, const std::vector<bool>& injects,
-                            const std::vector<Coupling>& entries) {
+                            const std::vector<Coupling>& entries, int32_t root) {
     const int32_t size = int32_t(bus.size());
     std::vector<std::vector<int32_t>> members(size);
     std::vector<std::set<int32_t>> adjacent(size);
@@ -40,7 +40,8 @@ void Ordering::order_by_bus(const std::vector<int32_t>& bus, const std::vector<b
     }
 
     const auto rank = [&](int32_t b) {
-        return std::tuple(active[b] || adjacent[b].size() > 2, adjacent[b].size(), b);
+        const bool waits = root < 0 ? active[b] || adjacent[b].size() > 2 : b == root;
+        return std::tuple(waits, adjacent[b].size(), root < 0 ? b : size - b, b);
     };
     std::set<decltype(rank(0))> queue;
     for (int32_t b = 0; b < size; ++b) {
@@ -48,13 +49,13 @@ void Ordering::order_by_bus(const std::vector<int32_t>& bus, const std::vector<b
     }
     bool reducing = true;
     while (!queue.empty()) {
-        const int32_t b = std::get<2>(*queue.begin());
+        const int32_t b = std::get<3>(*queue.begin());
         queue.erase(queue.begin());
         for (const int32_t node : members[b]) {
             pivot_[node] = node_.size();
             node_.host.push_back(node);
         }
-        reducing = reducing && !active[b];
+        reducing = reducing && root < 0 && !active[b];
         if (reducing) first_active_ = node_.size();
         for (const int32_t other : adjacent[b]) {
             queue.erase(rank(other));
@@ -86,6 +87,9 @@ int32_t Ordering::slot(int32_t row, int32_t column) const {
     const auto all = neighbour_.host.begin();
     const auto found = std::lower_bound(all + start_.host[first], all + start_.host[first + 1], second,
                                         [&](int32_t node, int32_t k) { return pivot_[node] < k; });
+    if (found == all + start_.host[first + 1] || pivot_[*found] != second) {
+        throw std::invalid_argument("an entry lies outside the matrix's pattern");
+    }
     const bool upper = pivot_[row] < pivot_[column];
     return node_.size() + (upper ? neighbour_.size() : 0) + int32_t(found - all);
 }

@@ -15,19 +15,26 @@ from pydsse.metering.sensors import Sensors
 from pydsse.records import read_record, write_record
 
 _NEURAL = "pydsse.estimators.neural:NeuralEstimator"
+_CLASSICAL = "pydsse.estimators.classical.estimator:ClassicalEstimator"
 KINDS = {
     "dt": _NEURAL,
     "pinn": _NEURAL,
     "mlp": _NEURAL,
     "lstm": _NEURAL,
     "transformer": _NEURAL,
+    "wls": _CLASSICAL,
+    "bayes": _CLASSICAL,
 }
+
+
+def check_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise InputError(f"the model is one of {', '.join(KINDS)}, not {kind!r}")
 
 
 def estimator_class(kind: str) -> type[Estimator]:
     """Imported on demand, so that the classical estimators never load torch."""
-    if kind not in KINDS:
-        raise InputError(f"the model is one of {', '.join(KINDS)}, not {kind!r}")
+    check_kind(kind)
     module, name = KINDS[kind].split(":")
     return getattr(importlib.import_module(module), name)
 

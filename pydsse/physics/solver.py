@@ -46,7 +46,7 @@ class Solver:
                 ),
                 *(branches.laws, branches.ends, branches.device, branches.law, branches.base_volts),
                 *(siemens_per_kva, siemens_per_kva * consumed[branches.device], start),
-                *(sparse_table(sources.admittance, feeder.state), sources.scaled, sources.fixed),
+                *(sparse_table(sources.admittance, feeder.state), sources.scaled, sources.fixed, root),
             )
         except (ValueError, IndexError) as error:
             raise InputError(f"the feeder's tables are malformed: {error}") from None

@@ -1,0 +1,270 @@
+// The estimator's linear system, on the power flow's pattern with a 4 x 4 block an entry:
+//
+//     [ H'WH   J'  ] [ dx     ]   [ . ]
+//     [ J     -S   ] [ lambda ] = [ . ]
+//
+// It is symmetric, so only the diagonal and the lower blocks are kept. Within a block, indices 0 and 1
+// are an unknown's real and imaginary parts, and 2 and 3 its equation's multipliers.
+#pragma once
+
+#include "lanes.h"
+
+namespace pydsse::PYDSSE_VARIANT {
+
+template <class L>
+struct Square {  // 2 x 2, by rows
+    L a, b, c, d;
+};
+
+template <class L>
+PYDSSE_INLINE Square<L> operator*(const Square<L>& x, const Square<L>& y) {
+    return {x.a * y.a + x.b * y.c, x.a * y.b + x.b * y.d, x.c * y.a + x.d * y.c, x.c * y.b + x.d * y.d};
+}
+
+template <class L, class V>
+PYDSSE_INLINE Cx<L> operator*(const Square<L>& m, Cx<V> v) {
+    return {m.a * v.re + m.b * v.im, m.c * v.re + m.d * v.im};
+}
+
+template <class L>
+PYDSSE_INLINE Square<L> operator+(const Square<L>& x, const Square<L>& y) {
+    return {x.a + y.a, x.b + y.b, x.c + y.c, x.d + y.d};
+}
+
+template <class L, class K>
+PYDSSE_INLINE Square<L> scaled(const Square<L>& m, K k) {
+    return {m.a * k, m.b * k, m.c * k, m.d * k};
+}
+
+template <class L>
+PYDSSE_INLINE Square<L> transposed(const Square<L>& m) {
+    return {m.a, m.c, m.b, m.d};
+}
+
+template <class L>
+PYDSSE_INLINE Square<L> adjugate(const Square<L>& m) {
+    return {m.d, -m.b, -m.c, m.a};
+}
+
+template <class L>
+PYDSSE_INLINE L determinant(const Square<L>& m) {
+    return m.a * m.d - m.b * m.c;
+}
+
+template <class L>
+PYDSSE_INLINE Square<L> outer(Cx<L> x, Cx<L> y) {
+    return {x.re * y.re, x.re * y.im, x.im * y.re, x.im * y.im};
+}
+
+template <class L>
+PYDSSE_INLINE Square<L> multiplying_by(Cx<L> z) {
+    return {z.re, -z.im, z.im, z.re};
+}
+
+template <class L>
+struct Block {
+    L m[4][4];
+
+    PYDSSE_INLINE Square<L> part(int i, int j) const { return {m[i][j], m[i][j + 1], m[i + 1][j], m[i + 1][j + 1]}; }
+    PYDSSE_INLINE void set(int i, int j, const Square<L>& s) {
+        m[i][j] = s.a, m[i][j + 1] = s.b, m[i + 1][j] = s.c, m[i + 1][j + 1] = s.d;
+    }
+    PYDSSE_INLINE void add(int i, int j, const Square<L>& s) { set(i, j, part(i, j) + s); }
+};
+
+template <class L>
+struct Pair {  // one unknown's share of a right-hand side or a solution
+    Cx<L> x, lambda;
+};
+
+// In closed form, from the lower triangle. Every term of the determinant is positive, so it needs
+// no pivoting whether J, the readings or the prior dominates.
+template <class L>
+PYDSSE_INLINE Block<L> inverted(const Block<L>& d) {
+    const Square<L> w{d.m[0][0], d.m[1][0], d.m[1][0], d.m[1][1]}, j = d.part(2, 0);
+    const Square<L> s{-d.m[2][2], -d.m[3][2], -d.m[3][2], -d.m[3][3]}, cj = adjugate(j);
+    const Square<L> spread = cj * s * transposed(cj);
+    const L det_w = determinant(w), det_s = determinant(s), det_j = determinant(j);
+    const L det = det_j * det_j + w.a * spread.a + 2.0 * w.b * spread.b + w.d * spread.d + det_w * det_s;
+    const L scale = det == 0.0 ? L{} : 1.0 / det;
+    const Square<L> gain = scaled(scaled(cj, det_j) + adjugate(w) * transposed(j) * adjugate(s), scale);
+    Block<L> out;
+    out.set(0, 0, scaled(spread + scaled(adjugate(w), det_s), scale));
+    out.set(0, 2, gain);
+    out.set(2, 0, transposed(gain));
+    out.set(2, 2, scaled(transposed(cj) * w * cj + scaled(adjugate(s), det_w), -scale));
+    return out;
+}
+
+// out -= op(x) op(y)
+template <bool flip_x, bool flip_y, bool lower_only = false, class L>
+PYDSSE_INLINE void subtract_product(Block<L>& out, const Block<L>& x, const Block<L>& y) {
+    PYDSSE_UNROLL
+    for (int j = 0; j < 4; ++j) {
+        L column[4];
+        PYDSSE_UNROLL
+        for (int k = 0; k < 4; ++k) column[k] = flip_y ? y.m[j][k] : y.m[k][j];
+        PYDSSE_UNROLL
+        for (int i = lower_only ? j : 0; i < 4; ++i) {
+            L sum = out.m[i][j];
+            PYDSSE_UNROLL
+            for (int k = 0; k < 4; ++k) sum -= (flip_x ? x.m[k][i] : x.m[i][k]) * column[k];
+            out.m[i][j] = sum;
+        }
+    }
+}
+
+// out + op(m) v
+template <bool flip, class L>
+PYDSSE_INLINE Pair<L> plus_product(const Pair<L>& out, const Block<L>& m, const Pair<L>& v) {
+    L sum[4] = {out.x.re, out.x.im, out.lambda.re, out.lambda.im};
+    const L in[4] = {v.x.re, v.x.im, v.lambda.re, v.lambda.im};
+    PYDSSE_UNROLL
+    for (int i = 0; i < 4; ++i) {
+        PYDSSE_UNROLL
+        for (int k = 0; k < 4; ++k) sum[i] += (flip ? m.m[k][i] : m.m[i][k]) * in[k];
+    }
+    return {{sum[0], sum[1]}, {sum[2], sum[3]}};
+}
+
+// The matrix with `columns` right-hand sides. After factor(), a diagonal block holds 1/D and a lower one -L.
+template <class L>
+struct Saddle {
+    Elimination e;
+    int32_t columns;
+    Block<L>* blocks;
+    Pair<L>* sides;  // (unknowns + 1, columns); the last row takes what falls on the ground
+
+    PYDSSE_INLINE Pair<L>* side(int32_t unknown) const { return sides + int64_t{unknown} * columns; }
+    PYDSSE_INLINE bool is_upper(int32_t slot) const { return slot >= e.size + e.links; }
+
+    PYDSSE_INLINE void add_to_jacobian(int32_t slot, const Square<L>& value) const {
+        if (is_upper(slot)) return blocks[slot - e.links].add(0, 2, transposed(value));
+        blocks[slot].add(2, 0, value);
+    }
+
+    // For H'WH (at = 0) and -S (at = 2). Callers give both of a symmetric pair.
+    PYDSSE_INLINE void add_symmetric(int32_t slot, int at, const Square<L>& value) const {
+        if (slot >= 0 && !is_upper(slot)) blocks[slot].add(at, at, value);
+    }
+
+    PYDSSE_INLINE Square<L> symmetric(int32_t slot, int at) const {
+        if (slot < 0) return Square<L>{};
+        return is_upper(slot) ? transposed(blocks[slot - e.links].part(at, at)) : blocks[slot].part(at, at);
+    }
+
+    // J = the complex matrix whose entries stand in the slots of L D U, and all else zero.
+    void reset(const Complex* matrix) const {
+        for (int32_t slot = 0; slot < e.size + e.links; ++slot) {
+            Block<L> block{};
+            block.set(2, 0, multiplying_by(spread<L>(matrix[slot])));
+            if (slot >= e.size) block.set(0, 2, multiplying_by(conj(spread<L>(matrix[slot + e.links]))));
+            blocks[slot] = block;
+        }
+        for (int64_t k = 0; k < int64_t{e.size + 1} * columns; ++k) sides[k] = Pair<L>{};
+    }
+
+    // Also substitutes forward, and takes  sides' inverse sides  from the lower triangle of `gram`.
+    void factor(L* gram) const {
+        const int32_t* targets = e.target;
+        for (int32_t k = 0; k < e.size; ++k) {
+            const int32_t begin = e.start[k], degree = e.start[k + 1] - begin;
+            Block<L>* links = blocks + e.size + begin;
+            Pair<L>* own = side(e.node[k]);
+            blocks[k] = inverted(blocks[k]);
+            for (int32_t p = degree - 1; p >= 0; --p) {
+                Block<L> lower{};
+                subtract_product<false, false>(lower, links[p], blocks[k]);
+                Pair<L>* later = side(e.neighbour[begin + p]);
+                for (int32_t c = 0; c < columns; ++c) later[c] = plus_product<false>(later[c], lower, own[c]);
+                Block<L> negated;
+                PYDSSE_UNROLL
+                for (int i = 0; i < 16; ++i) negated.m[i / 4][i % 4] = -lower.m[i / 4][i % 4];
+                for (int32_t q = 0; q < p; ++q) subtract_product<false, true>(blocks[targets[p * degree + q]], negated, links[q]);
+                subtract_product<false, true, true>(blocks[targets[p * degree + p]], negated, links[p]);
+                links[p] = lower;
+            }
+            targets += degree * degree;
+            for (int32_t c = columns - 1; c >= 0; --c) {
+                const Pair<L> solved = plus_product<false>(Pair<L>{}, blocks[k], own[c]);
+                for (int32_t other = 0; other <= c && c > 0; ++other) {
+                    gram[c * columns + other] -= dot(solved.x, own[other].x) + dot(solved.lambda, own[other].lambda);
+                }
+                own[c] = solved;
+            }
+        }
+    }
+
+    void substitute(int32_t first_column, int32_t last_column) const {
+        for (int32_t k = e.size - 1; k >= 0; --k) {
+            for (int32_t c = first_column; c < last_column; ++c) {
+                Pair<L> value = side(e.node[k])[c];
+                for (int32_t p = e.start[k + 1] - 1; p >= e.start[k]; --p) {
+                    value = plus_product<true>(value, blocks[e.size + p], side(e.neighbour[p])[c]);
+                }
+                side(e.node[k])[c] = value;
+            }
+        }
+        for (int32_t c = first_column; c < last_column; ++c) side(e.size)[c] = Pair<L>{};
+    }
+
+    // Replaces the factors by the inverse's entries on the same pattern (Takahashi's recurrence).
+    void invert(Block<L>* spare) const {
+        const int32_t* targets = e.target;
+        for (int32_t k = 0; k < e.size; ++k) targets += (e.start[k + 1] - e.start[k]) * (e.start[k + 1] - e.start[k]);
+        for (int32_t k = e.size - 1; k >= 0; --k) {
+            const int32_t degree = e.start[k + 1] - e.start[k];
+            Block<L>* links = blocks + e.size + e.start[k];
+            targets -= degree * degree;
+            for (int32_t p = 0; p < degree; ++p) {
+                Block<L> negated{};
+                for (int32_t q = 0; q <= p; ++q) subtract_product<false, false>(negated, blocks[targets[p * degree + q]], links[q]);
+                for (int32_t q = p + 1; q < degree; ++q) subtract_product<true, false>(negated, blocks[targets[q * degree + p]], links[q]);
+                subtract_product<true, false, true>(blocks[k], links[p], negated);
+                spare[p] = negated;
+            }
+            for (int32_t p = 0; p < degree; ++p) {
+                PYDSSE_UNROLL
+                for (int i = 0; i < 16; ++i) links[p].m[i / 4][i % 4] = -spare[p].m[i / 4][i % 4];
+            }
+            PYDSSE_UNROLL
+            for (int i = 0; i < 16; ++i) {
+                if (i % 4 > i / 4) blocks[k].m[i / 4][i % 4] = blocks[k].m[i % 4][i / 4];
+            }
+        }
+    }
+};
+
+// Solves for the shared factors z. Row c + 1 of `gram` holds the right-hand side of z[c], then row c
+// of the matrix, which is left as its Cholesky factor with the diagonal inverted.
+template <class L>
+void solve_latent(L* gram, int32_t columns, L* z) {
+    for (int32_t c = 1; c < columns; ++c) {
+        L* row = gram + c * columns;
+        L known = row[0];
+        for (int32_t j = 1; j <= c; ++j) {
+            const L* earlier = gram + j * columns;
+            L sum = row[j];
+            for (int32_t k = 1; k < j; ++k) sum -= row[k] * earlier[k];
+            row[j] = j < c ? sum * earlier[j] : inverse_root(sum);
+            if (j < c) known -= row[j] * z[j - 1];
+        }
+        z[c - 1] = known * row[c];
+    }
+    for (int32_t c = columns - 1; c >= 1; --c) {
+        for (int32_t later = c + 1; later < columns; ++later) z[c - 1] -= gram[later * columns + c] * z[later - 1];
+        z[c - 1] *= gram[c * columns + c];
+    }
+}
+
+// Turns the derivatives of a quantity by each z into independent contributions to its error.
+template <class L>
+PYDSSE_INLINE void whiten(const L* gram, int32_t columns, Cx<L>* by_latent) {
+    for (int32_t c = 1; c < columns; ++c) {
+        Cx<L> value = by_latent[c - 1];
+        for (int32_t k = 1; k < c; ++k) value = value - scaled(by_latent[k - 1], gram[c * columns + k]);
+        by_latent[c - 1] = scaled(value, gram[c * columns + c]);
+    }
+}
+
+}  // namespace pydsse::PYDSSE_VARIANT

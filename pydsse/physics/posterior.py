@@ -1,0 +1,157 @@
+"""The native estimator, on NumPy arrays. csrc/kernels/args.h describes each table."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+
+from pydsse.errors import InputError
+from pydsse.grid.feeder import Feeder
+from pydsse.physics.native import address, extension, sparse_table, threads
+from pydsse.physics.solver import Solver
+
+MODULUS, DEGREES, REAL, IMAGINARY, KILOWATTS, KILOVARS = range(6)
+MAX_ITERATIONS = 12
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """A prior and the readings' noise. A covariance is the row (rr, ri, ii) of a complex quantity."""
+
+    mean: np.ndarray  # (devices,) kVA
+    factors: np.ndarray  # (devices, rank) kVA
+    own: np.ndarray  # (devices, 3)
+    free_mean: np.ndarray  # (free,)
+    free_covariance: np.ndarray  # (free, 3)
+    noise: np.ndarray  # (channels, 4): absolute, share, added variance, typical variance of a prediction
+    ignores_factors: bool = False  # in the estimate; the sigmas then include the error that this makes
+
+
+@dataclass
+class Snapshot:
+    """What differs from step to step. Each array has a row a step; None is nothing."""
+
+    values: np.ndarray  # the readings, NaN where missing
+    more_values: np.ndarray  # further channels
+    state: np.ndarray | None = None
+    shift: np.ndarray | None = None  # (steps, devices) added to the prior mean
+    slack: np.ndarray | None = None  # (steps, devices) added to its variance
+    free_slack: np.ndarray | None = None
+
+    def __getitem__(self, rows: np.ndarray | slice) -> "Snapshot":
+        return Snapshot(
+            **{name: None if array is None else array[rows] for name, array in vars(self).items()}
+        )
+
+
+@dataclass
+class Posterior:
+    """Each array has a row a step. Variances are of the real and of the imaginary part."""
+
+    voltages: np.ndarray
+    free: np.ndarray
+    power: np.ndarray  # set points
+    drawn: np.ndarray
+    change: np.ndarray  # the last step, per unit
+    misfit: np.ndarray  # chi-square, the prior's share included
+    latent: np.ndarray
+    expected: np.ndarray  # by channel, as are the next three
+    sigma: np.ndarray
+    score: np.ndarray
+    variance: np.ndarray | None = None
+    v_sigma: np.ndarray | None = None
+    vang_sigma: np.ndarray | None = None
+    free_variance: np.ndarray | None = None
+    power_variance: np.ndarray | None = None
+    strain: np.ndarray | None = None  # (steps, devices, 5)
+
+    def replace_rows(self, rows: np.ndarray, other: "Posterior") -> None:
+        for field in fields(self):
+            if (array := getattr(self, field.name)) is not None:
+                array[rows] = getattr(other, field.name)
+
+
+class Conditioner:
+    """`circuit` is a feeder whose first `nodes` nodes are followed by `free` variables, then by metered currents."""
+
+    def __init__(
+        self,
+        circuit: Feeder,
+        root: int,
+        nodes: int,
+        free: int,
+        readings: np.ndarray,
+        device_readings: np.ndarray,
+        variable_of_control: np.ndarray,
+    ) -> None:
+        self._nodes, self._free, self._devices = nodes, free, len(circuit.devices)
+        self._channels, self._controls = len(readings) + len(device_readings), len(circuit.controls)
+        network = sparse_table(circuit.network, circuit.state)
+        self._native = extension.Metering(
+            Solver(circuit, root).native, network, nodes, free, readings, device_readings, variable_of_control
+        )
+
+    def __call__(
+        self,
+        prior: Gaussian,
+        given: Snapshot,
+        tolerance: float,
+        variances: bool = False,
+        strain: bool = False,
+    ) -> Posterior:
+        (steps, columns), rank = given.values.shape, prior.factors.shape[1]
+        nodes, free, devices, channels = self._nodes, self._free, self._devices, self._channels
+        values = given.values
+        if values.dtype != np.float64 or values.strides[0] != 8 or values.strides[1] % 8:
+            values = np.asfortranarray(values, np.float64)
+        inputs = {
+            "mean": (prior.mean, complex, (devices,)),
+            "factors": (prior.factors, complex, (devices, rank)),
+            "own": (prior.own, float, (devices, 3)),
+            "free_mean": (prior.free_mean, complex, (free,)),
+            "free_covariance": (prior.free_covariance, float, (free, 3)),
+            "noise": (prior.noise, float, (channels, 4)),
+            "more_values": (given.more_values.T, float, (channels - columns, steps)),
+            "state": (given.state, float, (steps, self._controls)),
+            "shift": (given.shift, complex, (steps, devices)),
+            "slack": (given.slack, float, (steps, devices)),
+            "free_slack": (given.free_slack, float, (steps, free)),
+        }
+        arrays = {"values": values}
+        for name, (array, kind, shape) in inputs.items():
+            if array is not None:
+                if array.shape != shape:
+                    raise InputError(
+                        f"the model's {name} has shape {array.shape}, which does not fit its feeder"
+                    )
+                arrays[name] = np.ascontiguousarray(array, kind)
+
+        def by_step(kind: type, **widths: int) -> dict[str, np.ndarray]:
+            return {name: np.empty((steps, width), kind) for name, width in widths.items()}
+
+        out = by_step(complex, voltages=nodes, free=free, power=devices, drawn=devices) | by_step(
+            float, latent=rank
+        )
+        out |= {name: np.empty(steps) for name in ("change", "misfit")}
+        out |= {
+            name: np.empty((channels, steps)).T
+            for name in ("expected", "sigma", "score", *["variance"] * variances)
+        }
+        if variances:
+            out |= by_step(float, v_sigma=nodes, vang_sigma=nodes) | by_step(
+                complex, free_variance=free, power_variance=devices
+            )
+        if variances and strain:
+            out["strain"] = np.empty((5, devices, steps)).T
+        addresses = {name: address(array) for name, array in (arrays | out).items()}
+        self._native.estimate(
+            threads(),
+            steps,
+            values.strides[1] // 8,
+            rank,
+            columns,
+            prior.ignores_factors,
+            tolerance,
+            MAX_ITERATIONS,
+            addresses,
+        )
+        return Posterior(**out)
