@@ -61,8 +61,24 @@ def _unmodelled(feeder: Feeder) -> tuple[str, ...]:
     scale = np.maximum(np.abs(feeder.nominal_power), np.abs(feeder.drawn_power)) + 1e-3
     misfit = np.nan_to_num(np.abs(native.drawn[0] - feeder.drawn_power) / scale, nan=1.0)
     worst = misfit.max(initial=0)
-    if error.max() <= AGREEMENT_PU and worst <= 1e-4:
+    if worst <= 1e-4 and error.max() <= AGREEMENT_PU:
+        return ()
+    if worst <= 1e-4 and (error <= AGREEMENT_PU + _round_off_pu(feeder, native.voltages[0])).all():
+        warnings.warn(
+            f"round-off limits the voltage at {feeder.nodes[int(np.argmax(error))]} to about {error.max():.0e} pu, "
+            "because of near-zero impedances or a weak ground",
+            PydsseWarning,
+            stacklevel=3,
+        )
         return ()
     if worst > 1e-5:  # the others are off only through the voltage
         return tuple(feeder.devices[k] for k in np.argsort(-misfit) if misfit[k] > worst / 5)
     return (f"the network at {feeder.nodes[int(np.argmax(error))]}",)
+
+
+def _round_off_pu(feeder: Feeder, voltages: np.ndarray) -> np.ndarray:
+    """How far the last few bits of Y's diagonal move each voltage. No solver in double precision does better."""
+    y = feeder.network
+    nudged = dataclasses.replace(y, value=y.value * (1 + 8 * np.finfo(float).eps * (y.row == y.column)))
+    moved = Solver(dataclasses.replace(feeder, network=nudged)).solve(feeder.nominal_power).voltages[0]
+    return np.abs(moved - voltages) / feeder.base_volts

@@ -131,6 +131,15 @@ def test_a_closing_study_does_not_change_the_base_case(opendss, study):
             "new growthshape.g npts=1 year=[1] mult=[1.1]\nedit load.base growth=g\nset year=5",
             r"load\.base follows a growth",
         ),
+        (
+            "new load.x bus1=b kv=12.47 kw=30 kvar=900 model=6 vminpu=0.9346\nedit vsource.source pu=0.95",
+            r"load\.x sits where its model jumps",
+        ),
+        (
+            "new transformer.x buses=[b d] conns=[delta delta] kvs=[12.47 0.48] kvas=[500 500] ppm=0\n"
+            "new load.x bus1=d conn=delta kv=0.48 kw=200",
+            r"singular.*transformer\.x with ppm=0",
+        ),
         ("disable vsource.source", "no voltage source"),
         ("new generator.g bus1=b model=6 usermodel=library", "program library"),
     ],

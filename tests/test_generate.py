@@ -46,7 +46,8 @@ def test_made_up_series_have_days_weeks_and_customers():
     assert total.between_time("17:00", "20:00").mean() > 1.5 * total.between_time("01:00", "04:00").mean()
     mornings = total.between_time("07:00", "08:00")
     assert (
-        mornings[mornings.index.dayofweek >= 5].mean() < 0.95 * mornings[mornings.index.dayofweek < 5].mean()
+        mornings[mornings.index.day_of_week >= 5].mean()
+        < 0.95 * mornings[mornings.index.day_of_week < 5].mean()
     )
     between = np.corrcoef(shares.T)[np.triu_indices(shares.shape[1], 1)]
     assert 0.3 < np.median(between) < between.max() < 0.99

@@ -15,7 +15,7 @@ new line.three bus1=c bus2=d linecode=wire length=1 units=km
 new load.d bus1=d kv=12.47 kw=3000 kvar=1500 vminpu=0.8
 new load.e bus1=d.1.2 phases=1 conn=delta kv=12.47 kw=300 model=5
 new capacitor.bank bus1=d kv=12.47 {bank}
-new capcontrol.bank capacitor=bank element=line.three type=kvar onsetting=700 offsetting=500
+new capcontrol.bank capacitor=bank element=line.three type=kvar onsetting=950 offsetting=750
 new line.sw bus1=d bus2=e switch=yes
 new generator.g bus1=e kv=12.47 kw=100 kvar=10
 """
@@ -78,6 +78,10 @@ def test_live_taps_and_capacitors_move_as_in_opendss(reference, bank):
         "new load.x bus1=b kv=12.47 kwh=400000 cfactor=2 pf=0.9",
         "new load.x bus1=b kv=12.47 kw=0 kvar=0\nnew load.y bus1=b kv=12.47 kw=0 kvar=500",
         "new load.off bus1=b enabled=no\nnew load.x bus1=b kv=12.47 kw=900 model=6\nset loadmult=0.8 genmult=2",
+        "set genmult=0 year=3",
+        "new generator.off bus1=b kv=12.47 kw=3000 dispmode=loadlevel dispvalue=0.9\nset loadmult=0.8",
+        "new capacitor.out bus1=b enabled=no\nnew capcontrol.out capacitor=out element=line.two type=voltage",
+        "new transformer.out buses=[a b] enabled=no\nnew regcontrol.out transformer=out winding=2",
         "new pvsystem.p bus1=b kv=12.47 pmpp=2000 kva=1900 pf=-0.95",
         "new pvsystem.p bus1=b kv=12.47 pmpp=2000 kva=2200 kvar=600",
         "new storage.s bus1=b kv=12.47 kwrated=900 kwhrated=900 state=discharging",

@@ -199,6 +199,8 @@ def test_each_snapshot_has_its_own_state(reference):
     "island",
     [
         "new load.dead bus1=typo kv=12.47 kw=100",
+        "new load.dead bus1=typo kv=12.47\nnew pvsystem.p bus1=typo kv=12.47 limitcurrent=yes",
+        "new load.dead bus1=typo kv=12.47\nnew generator.g bus1=typo kv=12.47 model=7",
         "new line.sw bus1=b bus2=typo switch=yes\nopen line.sw 1\nnew load.dead bus1=typo kv=12.47 kw=100 conn=delta",
         "new line.far bus1=typo bus2=typo2 c1=0 c0=0\nnew load.dead bus1=typo2.1 phases=1 kv=7.2 kw=100",
         "new line.sw bus1=b bus2=typo enabled=no\nnew transformer.t buses=[typo typo2] kvs=[12.47 0.48]\n"
@@ -214,3 +216,57 @@ def test_a_dead_island_stays_at_zero_and_leaves_the_rest_alone(reference, island
     assert (feeder.energised == ~dead).all()
     assert (voltages[dead] == 0).all()
     np.testing.assert_allclose(voltages[~dead], oracle.voltages(np.array(feeder.nodes)[~dead]), rtol=1e-6)
+
+
+def test_round_off_in_a_floating_system_is_no_missing_model(reference):
+    path = small(
+        "new transformer.t buses=[b d] conns=[wye delta] kvs=[12.47 0.48] kvas=[500 500]\n"
+        "new line.sw bus1=d bus2=e switch=yes r1=1e-3 r0=1e-3 x1=0 x0=0 c1=0 c0=0\n"
+        "new load.x bus1=e conn=delta kv=0.48 kw=200"
+    )
+    with pytest.warns(pydsse.PydsseWarning, match="round-off limits the voltage"):
+        feeder = pydsse.load_feeder(path)
+    found, expected = pydsse.power_flow(feeder, feeder.nominal_power), reference(path).voltages(feeder.nodes)
+    np.testing.assert_allclose(
+        found[feeder.floating_pairs] @ [1, -1], expected[feeder.floating_pairs] @ [1, -1], rtol=1e-6
+    )
+
+
+def test_of_two_solutions_at_a_band_edge_it_takes_the_one_that_opendss_reaches_from_the_base_case(reference):
+    path = small("new load.x bus1=b kv=12.47 kw=3000 kvar=2000 model=4 cvrwatts=0.8 cvrvars=3 vminpu=0.95")
+    feeder, oracle = pydsse.load_feeder(path), reference(path)
+    powers = feeder.nominal_power * np.linspace(1.4, 0.8, 25)[:, None]
+    from_above, from_below = [], []
+    oracle.set_power(feeder.devices, 2 * feeder.nominal_power)
+    oracle.solve()
+    for power, voltages in zip(powers, pydsse.power_flow(feeder, powers), strict=True):
+        for errors, each in ((from_above, reference(path)), (from_below, oracle)):
+            each.set_power(feeder.devices, power)
+            each.solve()
+            errors.append(worst_pu(feeder, voltages, each.voltages(feeder.nodes)))
+    assert max(from_above) < 1e-7 < 1e-3 < max(from_below)
+
+
+@pytest.mark.parametrize(
+    "behind",
+    [
+        "new line.far bus1=c bus2=d c1=0 c0=0",
+        "new line.far bus1=c bus2=d c1=0 c0=0\nnew load.d bus1=d kv=12.47 conn=delta kw=100",
+        pytest.param(
+            "new generator.g bus1=c kv=12.47 kw=100\nnew load.c bus1=c kv=12.47 kw=90",
+            marks=pytest.mark.xfail(
+                strict=True, reason="the iteration starts the island at its base-case voltage"
+            ),
+        ),
+    ],
+)
+def test_a_state_can_cut_off_an_island_or_feed_it(opendss, behind):
+    switch = f"new line.sw bus1=b bus2=c switch=yes\n{behind}"
+    closed = pydsse.load_feeder(small(switch))
+    with pytest.warns(pydsse.PydsseWarning, match="no source reaches"):
+        opened = pydsse.load_feeder(small(switch, "open line.sw 1"))
+    for start, status, end in ((opened, 1, closed), (closed, 0, opened)):
+        assert (
+            worst_pu(closed, pydsse.power_flow(start, start.nominal_power, state=[status]), end.voltages)
+            < 1e-7
+        )

@@ -90,7 +90,7 @@ def test_a_script_reads_as_in_opendss_and_leaves_no_trace(reference, name):
     [
         "Redirect SUB\\Loads.DSS",
         "redirect sub/loads",
-        "set parallel=yes cpu=0\nredirect sub/loads.dss\nsolve",
+        "set parallel=yes cpu=0 recorder=yes\nredirect sub/loads.dss\nsolve",
         "redirect sub/loads.dss\nbuscoords absent.csv\nplot circuit\ndoscmd echo\nfileedit x.txt",
         'set datapath="C:\\Users\\someone\\model"\ncd C:\\model\nredirect sub/loads.dss',
         "redirect sub/loads.dss\nsave circuit dir=copy\nexport voltages v.csv\ndump\nset editor=notepad",

@@ -12,6 +12,7 @@ from pydsse.errors import FeederError, PydsseError
 
 OWN_PREFIX = "pydsse_own_"  # of the objects that pydsse adds to a circuit, which are no part of the feeder
 _idle_contexts: list[Any] = []  # OpenDSSDirect never frees a context, so they are reused
+_LOOSEST = 1e-8
 _CONTROLS_HUNT = 485  # OpenDSS's error number for "max control iterations exceeded"
 
 
@@ -35,6 +36,18 @@ class Engine:
                 raise FeederError(f"{place}: {' '.join(str(error.args[1]).split())}") from None
 
     def solve(self) -> bool:
+        """Where round-off, as in a floating system, keeps a tight tolerance out of reach, this loosens it."""
+        if self._attempt():
+            return True
+        tolerance = self.dss.Solution.Convergence()
+        if tolerance < _LOOSEST:
+            self.dss.Solution.Convergence(_LOOSEST)
+            if self._attempt():
+                return True
+            self.dss.Solution.Convergence(tolerance)
+        return False
+
+    def _attempt(self) -> bool:
         """OpenDSS raises nothing when it fails to converge, or converges on NaN."""
         if self._failed:  # it would start from the failed solution
             self.dss.YMatrix.SolutionInitialized(False)

@@ -60,13 +60,20 @@ class Control:
             engine.run(f"open {self.element} 1")
 
 
+def controlled_element(engine: Engine, name: str) -> str:
+    """What a RegControl or a CapControl moves. Empty for other controls."""
+    engine.activate(name)
+    kind = {"regcontrol": "transformer", "capcontrol": "capacitor"}.get(name.split(".")[0])
+    return f"{kind}.{engine.text(kind)}" if kind else ""
+
+
 def find_controls(engine: Engine) -> list[Control]:
     """Whatever one number can describe. Anything else is part of the fixed network."""
     windings: dict[str, set[int]] = defaultdict(set)
     switched = set()
     for name in engine.elements("TControlClass", enabled=False):
         if name.startswith("regcontrol."):
-            windings[f"transformer.{engine.text('transformer')}"].add(int(engine.number("tapwinding")))
+            windings[controlled_element(engine, name)].add(int(engine.number("tapwinding")))
         elif name.startswith("swtcontrol."):
             switched.add(engine.text("switchedobj"))
 
@@ -94,7 +101,7 @@ def read_regulators(engine: Engine, controls: list[Control], node_count: int) ->
     index = {control.element: k for k, control in enumerate(controls)}
     rows = []
     for name in engine.elements("TControlClass") if engine.dss.Solution.ControlMode() != -1 else ():
-        transformer = f"transformer.{engine.text('transformer')}" if name.startswith("regcontrol.") else ""
+        transformer = controlled_element(engine, name) if name.startswith("regcontrol.") else ""
         if transformer not in index or engine.text("bus") or not engine.number("maxtapchange"):
             continue
         winding, phase = int(engine.number("winding")), engine.text("ptphase")

@@ -18,7 +18,6 @@ _load_law = cache(laws.load_law)
 class Device:
     name: str
     power: complex  # the kVA set point, consumption positive
-    gain: tuple[float, float]  # from the script's kW and kvar to the set point's
     fixed_q: bool  # its kvar ignores multipliers and shapes
     ends: list[tuple[int, int]]  # the ground is −1
     base_volts: float
@@ -65,7 +64,7 @@ def read_device(engine: Engine, name: str) -> Device:
         drawn = abs(sum(engine.dss.CktElement.Powers()[::2]))
         if drawn < 1e-3 * abs(power.real):  # it is not dispatched, and OpenDSS leaves it a trickle
             power = complex(1e-4 * engine.number("kw"))
-    return Device(name, power, gains, fixed_q, ends, base_volts, law, modelled)
+    return Device(name, power, fixed_q, ends, base_volts, law, modelled)
 
 
 def _kilowatts(engine: Engine, name: str) -> float:

@@ -11,8 +11,8 @@ from pydsse.errors import FeederError, some_of
 from pydsse.grid import builtin, network, topology
 from pydsse.grid.context import OWN_PREFIX, empty_engine
 from pydsse.grid.context import Engine as Engine
-from pydsse.grid.controls import find_controls
-from pydsse.grid.devices import KINDS, device_names
+from pydsse.grid.controls import controlled_element, find_controls
+from pydsse.grid.devices import KINDS, device_names, read_device
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.script import ScriptReader
 
@@ -33,7 +33,10 @@ def open_engine(script: str) -> Iterator[Engine]:
 def reopen_engine(feeder: Feeder) -> Iterator[Engine]:
     with open_engine(feeder.script) as engine:
         same = engine.nodes() == feeder.nodes and device_names(engine) == feeder.devices
-        if not same or (np.abs(engine.voltages() - feeder.voltages) > 1e-5 * feeder.base_volts).any():
+        moved = same and feeder.energised & (
+            np.abs(engine.voltages() - feeder.voltages) > 1e-5 * feeder.base_volts
+        )
+        if not same or np.any(moved):
             raise FeederError(f"{feeder.script} has changed since the feeder was loaded; load it again")
         yield engine
 
@@ -50,13 +53,7 @@ def _settle(engine: Engine, script: str) -> None:
     if not engine.dss.Basic.NumCircuits():
         raise FeederError(f"{script} defines no circuit; give the master file, which has 'New Circuit'")
     limits.require(engine.dss.Circuit.NumNodes(), limits.NODES, f"nodes in {script}")
-    for name in list(engine.elements("TPCClass")):
-        engine.activate(name)
-        opened = engine.open_phases()
-        if opened.all(axis=1).any():
-            engine.run(f"disable {name}")  # an opened device would go on reporting its current
-        elif opened.any():
-            raise FeederError(f"{name} has only some phases open; model it as one device a phase")
+    _disable_what_is_out_of_service(engine)
     controls = "off" if engine.dss.Solution.ControlMode() == -1 else "static"
     engine.run(f"set mode=snap controlmode={controls} tolerance=1e-10 maxiterations=300 maxcontroliter=200")
     if (
@@ -65,13 +62,26 @@ def _settle(engine: Engine, script: str) -> None:
         engine.run("set loadmodel=powerflow")
         for kind in KINDS:
             engine.run(f"batchedit {kind}..* model=2")
-    if not (engine.solve() or (_ground_dead_nodes(engine) and engine.solve())):
-        engine.run("set tolerance=1e-8")  # round-off in a floating system can exceed 1e-10
-        if not engine.solve():
-            raise FeederError(f"{script}: OpenDSS finds no solution at base load{_suspects(engine)}")
+    if not (engine.solve() or (_quiet_dead_islands(engine) and engine.solve())):
+        raise FeederError(f"{script}: OpenDSS finds no solution at base load{_suspects(engine)}")
     if not engine.dss.Solution.ControlActionsDone() and controls != "off":
         hunting = some_of(_hunting(engine)) or "its inverter or dispatch controls"
         raise FeederError(f"{script}: the controls never settle at base load; check the bands of {hunting}")
+
+
+def _disable_what_is_out_of_service(engine: Engine) -> None:
+    for name in list(engine.elements("TPCClass")):
+        engine.activate(name)
+        opened = engine.open_phases()
+        if opened.all(axis=1).any():
+            engine.run(f"disable {name}")  # an opened device would go on reporting its current
+        elif opened.any():
+            raise FeederError(f"{name} has only some phases open; model it as one device a phase")
+    for name in list(engine.elements("TControlClass")):
+        if element := controlled_element(engine, name):
+            engine.activate(element)
+            if not engine.dss.CktElement.Enabled():
+                engine.run(f"disable {name}")
 
 
 def _hunting(engine: Engine) -> list[str]:
@@ -83,8 +93,8 @@ def _hunting(engine: Engine) -> list[str]:
     return [controls[k].element for k in np.flatnonzero(np.ptp(states, axis=0))]
 
 
-def _ground_dead_nodes(engine: Engine) -> bool:
-    """A dead island with no path to the ground makes the whole of OpenDSS's matrix singular."""
+def _quiet_dead_islands(engine: Engine) -> bool:
+    """OpenDSS gives NaN everywhere if a dead island has no ground, or a device in it limits its current."""
     nodes, stamps, driven = engine.nodes(), [], []
     for parent in ("TPDClass", "TPCClass"):
         for name in engine.elements(parent):
@@ -94,19 +104,43 @@ def _ground_dead_nodes(engine: Engine) -> bool:
                 driven += conductors[conductors >= 0].tolist()
     joined = network.assemble((len(nodes), len(nodes)), stamps)
     dead = np.flatnonzero(~topology.joined_to(np.array(driven, int), joined.row, joined.column, len(nodes)))
+    for name in device_names(engine):
+        engine.activate(name)
+        if not name.startswith("load.") and np.isin(engine.conductors(), dead).any():
+            generator = name.startswith("generator.")
+            if engine.number("model") == 7 if generator else engine.text("limitcurrent") == "yes":
+                engine.run(f"disable {name}")
     for k in dead:
         engine.run(f"new reactor.{OWN_PREFIX}{k} phases=1 bus1={nodes[k]} r=1 x=0")
     return bool(len(dead))
 
 
 def _suspects(engine: Engine) -> str:
+    unanchored = []
     for name in (*engine.elements("TPDClass"), *engine.elements("TPCClass")):
         engine.activate(name)
         if name.startswith("load.") and engine.number("model") == 8 and not any(engine.numbers("zipv")):
             return f": {name} has model 8 but no ZIPV"
+        if (
+            name.startswith("transformer.")
+            and "delta" in engine.text("conns")
+            and not engine.number("ppm_antifloat")
+        ):
+            unanchored.append(name)
         if not np.isfinite(engine.primitive()).all():
             return f": {name} has an impedance or a rating of zero"
-    voltages = np.abs(engine.voltages())
+    voltages = np.append(engine.voltages(), 0)
     if not np.isfinite(voltages).all():
-        return ": its matrix is singular; look for a winding or a line with nothing to ground it"
+        suspect = f"{some_of(unanchored)} with ppm=0" if unanchored else "a winding or a line"
+        return f": its matrix is singular; look for {suspect} and nothing to ground it"
+    from_edge = {}
+    for name in device_names(engine):
+        device = read_device(engine, name)
+        if engine.number("model") in (3, 4, 6, 7):
+            per_unit = np.abs(voltages[np.array(device.ends)] @ [1, -1]) / device.base_volts
+            from_edge[name] = np.abs(
+                per_unit[:, None] - [engine.number("vminpu"), engine.number("vmaxpu")]
+            ).min()
+    if min(from_edge.values(), default=1) < 0.01:
+        return f": {min(from_edge, key=from_edge.__getitem__)} sits where its model jumps; move its vminpu or vmaxpu"
     return ": it does not converge; look for a load that the lines cannot carry"

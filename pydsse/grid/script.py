@@ -25,8 +25,10 @@ _PROPERTY = re.compile(r"([^\s,=]+\s*=\s*)?" + _VALUE)
 _FILE_KEY = re.compile(r"(.*\.)?(file|(pqc|csv|sng|dbl)[a-z]*)\s*=\s*", re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"(file|pqc|csv|sng|dbl)[a-z]*\s*=")
 _QUOTES = ('""', "''", "[]", "()", "{}")
-# With these on, a solve would return before it is done.
-_ACTORS = re.compile(r"\b(parallel|activeactor|cpu)\s*=\s*" + _VALUE, re.IGNORECASE)
+# These options make a solve return before it is done, or keep a log file open after the circuit is gone.
+_SESSION_OPTIONS = re.compile(
+    r"\b(parallel|activeactor|cpu|recorder|querylog)\s*=\s*" + _VALUE, re.IGNORECASE
+)
 _DATA_PATH = re.compile(r"\bda(?:t|ta|tap|tapa|tapat|tapath)?\s*=\s*" + _VALUE, re.IGNORECASE)
 _CODE = re.compile(r"""(?:"[^"]*"|'[^']*'|[^!/]|/(?!/))*""")
 _LIBRARY = re.compile(r"""\b(userm\w*|shaftm\w*|dynadl\w*)\s*=\s*(?!none\b|""|'')\S""", re.IGNORECASE)
@@ -81,7 +83,7 @@ class ScriptReader:
         if command in ("set", "solve"):
             if moved := _DATA_PATH.search(line):
                 self._folder = self._resolve(_unquoted(moved[1])) or self._folder
-            line = _ACTORS.sub("", _DATA_PATH.sub("", line))
+            line = _SESSION_OPTIONS.sub("", _DATA_PATH.sub("", line))
         lower = line.lower()
         if any(word in lower for word in ("userm", "shaftm", "dynadl")) and (
             library := _LIBRARY.search(line)

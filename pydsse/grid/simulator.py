@@ -7,7 +7,7 @@ import numpy as np
 
 from pydsse.errors import FeederError
 from pydsse.grid.context import OWN_PREFIX, Engine
-from pydsse.grid.controls import find_controls
+from pydsse.grid.controls import controlled_element, find_controls
 from pydsse.grid.devices import Device, read_device, read_devices
 from pydsse.grid.engine import reopen_engine
 from pydsse.grid.feeder import Feeder
@@ -21,7 +21,6 @@ _UNLIMITED_PV = (
     f"irradiance=1 effcurve={_FLAT} p-tcurve={_FLAT} kva=1e9 kvarmax=1e9 kvarmaxabs=1e9 "
     "%pmpp=100 %cutin=0 %cutout=0 %pminnovars=0 %pminkvarmax=0"
 )
-_NETWORK_CONTROLS = {"regcontrol": "transformer", "capcontrol": "capacitor"}
 
 
 class Simulator:
@@ -41,19 +40,22 @@ class Simulator:
             self._free_controls()
         else:
             engine.run("set controlmode=off")
+        if not (feeder.unmodelled or self.device_controls):
+            engine.run("set tolerance=1e-7")  # only the states are wanted
+        # From here on, a device's kW and kvar are its set point.
+        engine.run("set loadmult=1 genmult=1 year=0")
+        engine.run("batchedit generator..* dispmode=default dispvalue=0")
         engine.run(f"new xycurve.{_FLAT} npts=2 xarray=[0 1] yarray=[1 1]")
-        self._last_power = feeder.nominal_power.tolist()
-        self._setters = [self._setter(device) for device in read_devices(engine)]
+        devices = read_devices(engine)
+        self._last_power = [device.power for device in devices]
+        self._setters = [self._setter(device) for device in devices]
 
     def _free_controls(self) -> None:
         engine, index = self._engine, {control.element: k for k, control in enumerate(self._controls)}
         for name in list(engine.elements("TControlClass")):
-            kind = name.split(".")[0]
-            if kind in _PROTECTION:
+            if name.split(".")[0] in _PROTECTION:
                 engine.run(f"disable {name}")
-            elif kind in _NETWORK_CONTROLS:
-                engine.activate(name)
-                element = f"{_NETWORK_CONTROLS[kind]}.{engine.text(_NETWORK_CONTROLS[kind])}"
+            elif element := controlled_element(engine, name):
                 if element not in index:
                     raise FeederError(
                         f"the state that {name} controls is not a single tap or status; use frozen controls"
@@ -68,17 +70,15 @@ class Simulator:
 
     def _setter(self, device: Device) -> Callable[[complex], None]:
         engine, (kind, short) = self._engine, device.name.split(".", 1)
-        if 0 in device.gain:
-            raise FeederError(f"{device.name} has a multiplier of 0, so OpenDSS cannot be given its power")
         if kind in ("load", "generator"):
-            interface = engine.dss.Loads if kind == "load" else engine.dss.Generators
+            interface, sign = (engine.dss.Loads, 1) if kind == "load" else (engine.dss.Generators, -1)
             interface.Name(short)
             number = interface.Idx()
 
             def set_power(power: complex) -> None:
                 interface.Idx(number)
-                interface.kW(power.real / device.gain[0])  # this rescales kvar, so it goes first
-                interface.kvar(power.imag / device.gain[1])
+                interface.kW(sign * power.real)  # this rescales kvar, so it goes first
+                interface.kvar(sign * power.imag)
 
             return set_power
         if kind == "storage":
