@@ -7,17 +7,20 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pydsse.errors import InputError, PydsseWarning, some_of
 from pydsse.estimators.base import FAILED, NO_READINGS, OK, Estimate, Estimator, last_known_state
 from pydsse.estimators.networks.network import Network
 from pydsse.estimators.networks.scaling import Outputs
 from pydsse.estimators.networks.settings import Settings
+from pydsse.grid.controls import REGULATOR_COLUMNS
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 from pydsse.physics.tensors import choose_device
 
-_WINDOWS_AT_ONCE = 512
+_WINDOWS_AT_ONCE = 128
+_TRAVEL = [REGULATOR_COLUMNS.index(name) for name in ("control", "step", "lowest", "highest")]
 
 
 class NeuralEstimator(Estimator):
@@ -31,33 +34,46 @@ class NeuralEstimator(Estimator):
         self.network.to(choose_device(device))
 
     def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
-        network, device = self.network.eval(), self.network.reach.device
-        horizon, past = network.settings.horizon, network.settings.window - 1 + network.settings.horizon
-        columns, usual = self._columns(readings), network.usual_state.cpu().numpy()
+        network, columns = self.network.eval(), self._columns(readings)
+        horizon, past = network.settings.horizon, network.settings.window - 1
+        usual, sensors = network.usual_state.cpu().numpy(), readings.sensors[columns]
         states = np.vstack([np.broadcast_to(usual, (horizon, len(usual))), last_known_state(readings, usual)])
         for first in range(0, len(readings), size):
             last = min(first + size, len(readings))
-            values = np.full(
-                (past + last - first, len(columns)), np.nan
-            )  # nothing is known before the first step
-            values[max(past - first, 0) :, columns >= 0] = readings.values[
-                max(first - past, 0) : last, columns[columns >= 0]
-            ]
-            with torch.no_grad():
-                given = network.inputs.standardised(
-                    torch.from_numpy(values[: len(values) - horizon]).to(device)
-                )
-                windows = (
-                    network.inputs.features(given, given.isnan())
-                    .unfold(0, network.settings.window, 1)
-                    .transpose(1, 2)
-                )
-                coefficients = torch.cat([network(batch)[:, -1] for batch in windows.split(_WINDOWS_AT_ONCE)])
-                voltages = network.voltages(coefficients, torch.from_numpy(states[first:last])).cpu().numpy()
+            seen = np.arange(first - past, last) - horizon
+            values = readings.values[np.ix_(seen.clip(0), columns)]
+            values[seen < 0] = values[:, columns < 0] = np.nan
+            coefficients, filled = self._predict(values, np.nan_to_num(sensors.sigma(values)))
+            state = states[first:last].copy()
+            if network.path is not None:
+                self._infer_state(state, values[past:], filled)
+            voltages = network.voltages(coefficients, torch.from_numpy(state)).cpu().numpy()
             voltages[:, ~self.feeder.energised] = 0
             code = np.where(np.isnan(values[past:]).all(axis=1), NO_READINGS, OK)
             code[np.isnan(voltages.sum(axis=1))] = FAILED
-            yield Estimate(self.feeder, readings.time[first:last], voltages, code, states[first:last])
+            yield Estimate(self.feeder, readings.time[first:last], voltages, code, state)
+
+    @torch.no_grad()
+    def _predict(self, values: np.ndarray, sigma: np.ndarray) -> tuple[Tensor, np.ndarray]:
+        """The coefficients and the filled readings at the end of each full window."""
+        network = self.network
+        series = (
+            network.inputs.standardised(torch.from_numpy(values).to(network.device)),
+            network.inputs.scaled(torch.from_numpy(sigma).to(network.device)),
+        )
+        windows = (each.unfold(0, network.settings.window, 1).mT.split(_WINDOWS_AT_ONCE) for each in series)
+        results = [[part[:, -1] for part in network(*batch)] for batch in zip(*windows, strict=True)]
+        coefficients, filled = map(torch.cat, zip(*results, strict=True))
+        return coefficients, network.inputs.physical(filled).cpu().numpy()
+
+    def _infer_state(self, state: np.ndarray, values: np.ndarray, filled: np.ndarray) -> None:
+        """A tap that was not reported takes the position nearest to the linear path's value for it."""
+        channels, regulators = self.sensors.channels[self.used], self.feeder.regulators
+        for control, step, lowest, highest in regulators[:, _TRAVEL]:
+            for k in np.flatnonzero((channels.place == "control") & (channels.index == control)):
+                gaps, base = np.isnan(values[:, k]), self.feeder.state[int(control)]
+                nearest = base + step * np.round((filled[gaps, k] - base) / step)
+                state[gaps, int(control)] = nearest.clip(lowest, highest)
 
     def _columns(self, readings: Readings) -> np.ndarray:
         """Where each of the network's channels is in the readings; −1 if it is absent, and so missing."""

@@ -1,44 +1,48 @@
 """Trains any network on a dataset's history. The test split is never read."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from pydsse import limits
 from pydsse.data.dataset import Dataset
-from pydsse.errors import InputError
-from pydsse.estimators.networks.network import Network
-from pydsse.estimators.networks.scaling import Outputs
+from pydsse.estimators.networks.linear_path import LinearPath
 from pydsse.estimators.networks.settings import Settings
-from pydsse.estimators.neural import NeuralEstimator
-from pydsse.physics.solver import Solver
 from pydsse.progress import Progress
-from pydsse.training.batches import Batches
-from pydsse.training.objective import Objective, targets_of
+from pydsse.training.batches import Batch, Batches, rows
+from pydsse.training.objective import Objective
+from pydsse.training.untrained import untrained
 
 PATIENCE = 50  # epochs without a better validation loss before a plateau halves the rate
+PATH_SAMPLES, PATH_VALUES = 20_000, 30_000_000  # the most snapshots, and readings, that fit the linear path
+PATH_PASSES = 16  # the most degraded copies of a step among them
+WARM_UP = 1 / 30  # of a cosine schedule
+DIVERGED = 1e6  # times the loss before any update
+MAX_EPOCHS = 300  # unless more are asked for
 
 
 @dataclass
 class Record:
     """How a run has gone so far. Epoch 0 is the network before any update."""
 
-    voltage_loss: list[float] = field(default_factory=list)
-    current_loss: list[float] = field(default_factory=list)
-    validation_voltage_loss: list[float] = field(default_factory=list)
-    validation_current_loss: list[float] = field(default_factory=list)
-
-    @property
-    def validation(self) -> np.ndarray:
-        return np.add(self.validation_voltage_loss, self.validation_current_loss)
+    training_loss: list[float] = field(default_factory=list)
+    validation_loss: list[float] = field(default_factory=list)
+    validation_current_error: list[float] = field(default_factory=list)  # amperes, in the loss or not
 
     @property
     def best_epoch(self) -> int:
-        return int(np.argmin(self.validation))
+        return int(np.argmin(self.validation_loss))
+
+    @property
+    def halvings(self) -> int:
+        """One for each full PATIENCE of epochs that brought no better validation loss."""
+        losses = np.array(self.validation_loss)
+        improved = np.flatnonzero(losses <= np.minimum.accumulate(losses))
+        return int(((np.diff(improved, append=len(losses)) - 1) // PATIENCE).sum())
 
 
 class Run:
@@ -48,94 +52,90 @@ class Run:
         self, dataset: Dataset, kind: str, settings: Settings, device: torch.device, seed: int
     ) -> None:
         self._dataset, self._settings, self._seed = dataset, settings, seed
-        self.model = _untrained(dataset, kind, settings, seed)
+        self.model = untrained(dataset, kind, settings, seed)
         self._network = self.model.network.to(device)
-        self._batches = Batches(dataset, self.model.used, self._network)
-        self._objective = Objective(self._network, dataset.truth[dataset.history], dataset.fit)
-        if settings.refined:
-            self._fit_linear_path()
+        self.batches = Batches(dataset, self.model.used, self._network)
+        self.objective = Objective(self._network, dataset.truth[dataset.history], dataset.fit)
+        if self._network.path is not None:
+            self._fit_linear_path(self._network.path)
         self._optimiser = torch.optim.Adam(self._network.parameters(), settings.learning_rate, fused=True)
-        self._updates_an_epoch = math.ceil(dataset.fit.stop / settings.batch_size)
-        self.epochs = settings.epochs or min(300, math.ceil(settings.updates / self._updates_an_epoch))
+        self.updates_an_epoch = math.ceil(dataset.fit.stop / settings.batch_size)
+        self.epochs = settings.epochs or min(MAX_EPOCHS, math.ceil(settings.updates / self.updates_an_epoch))
         self.record, self.diverged = Record(), False
         self._close_epoch(None)
 
-    def _fit_linear_path(self) -> None:
-        """Ridge regression on degraded readings, with the penalty that does best on the validation steps."""
+    def _fit_linear_path(self, path: LinearPath) -> None:
+        """The network starts from the path's answer, and learns what that leaves."""
         network, data, random = self._network, self._dataset, np.random.default_rng([self._seed, 0, 1])
+        path.fit_readings(self.batches.readings[data.fit], self.batches.sigma[data.fit])
 
-        def samples(part: slice, count: int) -> tuple[torch.Tensor, torch.Tensor]:
-            batch = self._batches(
-                np.resize(random.permutation(np.arange(part.start, part.stop)), count), random, window=1
-            )
-            return batch.features[:, 0].double(), self._objective.coefficients[batch.steps[:, 0]].double()
+        def samples(part: slice, count: int) -> tuple[Tensor, Tensor]:
+            windows = math.ceil(count / network.settings.window)
+            ends = np.resize(random.permutation(np.arange(part.start, part.stop)), windows)
+            x, y = [], []
+            for batch in self._in_batches(ends, random):
+                real = batch.steps >= network.settings.horizon
+                x.append(path.completed(batch.readings, batch.sigma)[real])
+                y.append(rows(self.objective.coefficients, batch.steps[real]))
+            return torch.cat(x), torch.cat(y)
 
-        count = min(20_000, int(3e7 / len(network.linear)))
-        (x, y), (held_x, held_y) = samples(data.fit, count), samples(data.validation, count // 8)
-        strength, basis = torch.linalg.eigh(x.T @ x / count)
-        pull = basis.T @ (x.T @ y / count)
-        fits = [basis @ (pull / (strength.clamp_min(0) + 10.0**power)[:, None]) for power in range(-9, 2)]
-        best = min(fits, key=lambda fit: float((held_x @ fit - held_y).square().mean()))
-        network.linear, network.reach = best.float(), (held_x @ best - held_y).square().mean(0).sqrt().float()
+        count = min(PATH_SAMPLES, PATH_VALUES // len(path.own), PATH_PASSES * data.fit.stop)
+        path.fit_weights(samples(data.fit, count), samples(data.validation, count // 8))
         for parameter in network.core.get_submodule("last").parameters():
             parameter.detach().zero_()
 
+    def _in_batches(self, ends: np.ndarray, random: np.random.Generator) -> Iterator[Batch]:
+        for some in np.array_split(ends, math.ceil(len(ends) / self._settings.batch_size)):
+            yield self.batches(some, random)
+
     def train(self, progress: Progress, after_epoch: Callable[[], None] = lambda: None) -> None:
         """Leaves the best validation checkpoint in the model, also when the run diverges."""
-        while (epoch := len(self.record.validation)) <= self.epochs and not self.diverged:
+        while (epoch := len(self.record.validation_loss)) <= self.epochs and not self.diverged:
             progress("training", epoch - 1, self.epochs)
-            random, totals = np.random.default_rng([self._seed, epoch]), []
-            self._network.train()
-            for k, ends in enumerate(
-                np.array_split(random.permutation(self._dataset.fit.stop), self._updates_an_epoch)
-            ):
-                self._optimiser.param_groups[0]["lr"] = self._rate(
-                    epoch - 1 + (k + 0.5) / self._updates_an_epoch
-                )
-                terms = self._objective(self._batches(ends, random))
-                self._optimiser.zero_grad()
-                (terms[0] + terms[1]).backward()
-                if self._settings.clip:
-                    torch.nn.utils.clip_grad_norm_(
-                        self._network.parameters(), self._settings.clip, foreach=True
-                    )
-                self._optimiser.step()
-                totals.append(torch.stack([term.detach().float() for term in terms]))
-            self._close_epoch(torch.stack(totals).mean(0).tolist())
+            self._close_epoch(self._train_epoch(epoch))
             after_epoch()
         progress("training", self.epochs, self.epochs)
         self._network.load_state_dict(self._best)
 
-    def _rate(self, epochs_done: float) -> float:
-        rate, share = self._settings.learning_rate, epochs_done / self.epochs
-        if self._settings.schedule == "cosine":
-            return rate * min(1, 30 * share) * (1 + math.cos(math.pi * share)) / 2
-        return rate * 0.5**self._halvings if self._settings.schedule == "plateau" else rate
+    def _train_epoch(self, epoch: int) -> float:
+        random, halvings, losses = np.random.default_rng([self._seed, epoch]), self.record.halvings, []
+        self._network.train()
+        for k, batch in enumerate(self._in_batches(random.permutation(self._dataset.fit.stop), random)):
+            share = (epoch - 1 + (k + 0.5) / self.updates_an_epoch) / self.epochs
+            self._optimiser.param_groups[0]["lr"] = learning_rate(self._settings, share, halvings)
+            losses.append(self.update(batch))
+        return float(torch.stack(losses).mean())
 
-    def _close_epoch(self, training: list[float] | None) -> None:
-        steps, random = (
-            np.arange(self._dataset.validation.start, self._dataset.validation.stop),
-            np.random.default_rng([self._seed, 0]),
-        )
+    def update(self, batch: Batch) -> Tensor:
+        loss = torch.add(*self.objective(batch, self.objective.weight))
+        self._optimiser.zero_grad()
+        loss.backward()
+        if self._settings.clip:
+            torch.nn.utils.clip_grad_norm_(self._network.parameters(), self._settings.clip, foreach=True)
+        self._optimiser.step()
+        return loss.detach()
+
+    def _close_epoch(self, training_loss: float | None) -> None:
+        steps = np.arange(self._dataset.validation.start, self._dataset.validation.stop)
+        batches = self._in_batches(steps, np.random.default_rng([self._seed, 0]))
         self._network.eval()
         with torch.no_grad():
-            parts = np.array_split(steps, math.ceil(len(steps) / 512))
-            held = np.mean(
-                [[float(term) for term in self._objective(self._batches(ends, random))] for ends in parts],
-                axis=0,
-            ).tolist()
-        record, terms = self.record, [*(training or held), *held]
-        if training and not sum(terms) < 1e6 * (record.validation[0] + 1):
+            terms = [[float(term) for term in self.objective(batch, 1.0)] for batch in batches]
+        voltage, current = np.mean(terms, axis=0).tolist()
+        record, loss = self.record, voltage + self.objective.weight * current
+        if training_loss is None:
+            training_loss = loss
+        elif not training_loss + loss < DIVERGED * (record.validation_loss[0] + 1):
             self.diverged = True
             return
-        for series, value in zip(vars(record).values(), terms, strict=True):
-            series.append(value)
-        self._halvings = _halvings(record.validation)
-        if record.best_epoch == len(record.validation) - 1:
+        record.training_loss.append(training_loss)
+        record.validation_loss.append(loss)
+        record.validation_current_error.append(current)
+        if record.best_epoch == len(record.validation_loss) - 1:
             self._best = {name: tensor.clone() for name, tensor in self._network.state_dict().items()}
 
     def checkpoint(self) -> dict[str, Any]:
-        def arrays(tensors: dict[str, torch.Tensor]) -> dict[str, np.ndarray]:
+        def arrays(tensors: dict[str, Tensor]) -> dict[str, np.ndarray]:
             return {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
 
         moments = {str(k): arrays(state) for k, state in self._optimiser.state_dict()["state"].items()}
@@ -147,48 +147,24 @@ class Run:
         }
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        def tensors(arrays: dict[str, np.ndarray]) -> dict[str, torch.Tensor]:
+        def tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
             return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
         self._network.load_state_dict(tensors(checkpoint["now"]))
+        # The output axes may have been found on another device, and the targets follow them.
+        self.objective = Objective(
+            self._network, self._dataset.truth[self._dataset.history], self._dataset.fit
+        )
         moments = {int(k): tensors(state) for k, state in checkpoint["moments"].items()}
         self._optimiser.load_state_dict(self._optimiser.state_dict() | {"state": moments})
-        self._best, self.record = (
-            tensors(checkpoint["best"]),
-            Record(**{k: list(v) for k, v in checkpoint["record"].items()}),
-        )
-        self._halvings = _halvings(self.record.validation)
+        self._best = tensors(checkpoint["best"])
+        self.record = Record(**{name: list(series) for name, series in checkpoint["record"].items()})
 
 
-def _halvings(losses: np.ndarray) -> int:
-    improved = np.flatnonzero(losses <= np.minimum.accumulate(losses))
-    return int(((np.diff(improved, append=len(losses)) - 1) // PATIENCE).sum())
-
-
-def _untrained(dataset: Dataset, kind: str, settings: Settings, seed: int) -> NeuralEstimator:
-    feeder, readings = dataset.feeder, dataset.readings[dataset.fit]
-    limits.require_memory(
-        dataset.history.stop * (100.0 * len(feeder.nodes) + 60 * readings.values.shape[1])
-        + 200.0 * settings.blocks * settings.width * (settings.width + settings.feedforward),
-        "training this network",
-        "use fewer steps or a smaller network",
-    )
-    if settings.physics == "layer":
-        Solver.of(feeder)
-    used = (
-        np.fmax.reduce(readings.values) > np.fmin.reduce(readings.values)
-        if settings.refined
-        else np.ones(readings.values.shape[1], bool)
-    )
-    if not used.any():
-        raise InputError(f"no reading of {dataset.path} ever changes, so there is nothing to learn from")
-    truth = dataset.truth[dataset.fit]
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(seed)
-        outputs = Outputs.fitted(targets_of(truth, settings.physics), confined=settings.refined)
-        network = Network(kind, settings, readings.sensors.channels[used], outputs)
-    network.inputs.fit(torch.tensor(readings.values[:, used]))
-    network.usual_state = torch.tensor(
-        np.quantile(truth.state, 0.5, axis=0, method="nearest") if feeder.controls else feeder.state
-    )
-    return NeuralEstimator(kind, readings.sensors, used, network)
+def learning_rate(settings: Settings, share_done: float, halvings: int) -> float:
+    factors = {
+        "cosine": min(1, share_done / WARM_UP) * (1 + math.cos(math.pi * share_done)) / 2,
+        "plateau": 0.5**halvings,
+        "constant": 1,
+    }
+    return settings.learning_rate * factors[settings.schedule]

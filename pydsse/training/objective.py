@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from pydsse.estimators.networks.network import Network
-from pydsse.estimators.networks.scaling import Outputs
+from pydsse.estimators.networks.scaling import CLIP, Outputs
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.measure import Snapshots
 from pydsse.physics.admittance import Admittance
 from pydsse.physics.current import current_loss
 from pydsse.physics.native import Product
-from pydsse.training.batches import Batch
+from pydsse.training.batches import Batch, rows
 
 
 def targets_of(truth: Snapshots, physics: str) -> Tensor:
@@ -26,49 +26,46 @@ def targets_of(truth: Snapshots, physics: str) -> Tensor:
 
 class Objective:
     def __init__(self, network: Network, history: Snapshots, fit: slice) -> None:
-        self._network, settings, feeder, device = (
-            network,
-            network.settings,
-            network.feeder,
-            network.reach.device,
-        )
+        self._network = network
+        settings, feeder, device = network.settings, network.feeder, network.device
         self.coefficients = network.outputs.encode(targets_of(history, settings.physics).to(device)).float()
+        if not settings.refined:
+            self.coefficients.clamp_(-CLIP, CLIP)
         self._state = torch.tensor(history.state, device=device)
         self._moves = bool((history.state != feeder.state).any())
         if settings.physics == "layer":
-            self._voltages = torch.tensor(history.voltages, device=device)
-            self._spread = (
-                Outputs.fitted(targets_of(history[fit], "none"), confined=False).spread.view(-1, 2).to(device)
-            )
-        if settings.physics != "none":
-            weights = _row_weights(feeder, history[fit]) if settings.refined else np.ones(len(feeder.nodes))
-            self._y = Admittance(_with_rows_scaled(feeder, weights)).to(device)
-            self._currents = torch.from_numpy(history.injections(feeder) * weights).to(device)
+            voltages = targets_of(history, "none")
+            self._voltage_scale = Outputs.fitted(voltages[fit], confined=False).to(device)
+            self._voltages = self._voltage_scale.encode(voltages.to(device)).float()
+        weights = _row_weights(feeder, history[fit]) if settings.refined else np.ones(len(feeder.nodes))
+        self._y = Admittance(_with_rows_scaled(feeder, weights)).to(device)
+        self._currents = torch.from_numpy(history.injections(feeder) * weights).to(device)
+        self.weight = 0.0 if settings.physics == "none" else settings.physics_weight
 
-    def __call__(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The voltage term and the weighted current term. The latter takes each window's last step."""
-        network, settings = self._network, self._network.settings
-        predicted = network(batch.features)
+    def __call__(self, batch: Batch, weight: float) -> tuple[Tensor, Tensor]:
+        """The voltage term, and `weight` times the current error. The physics takes each window's last step."""
+        network, layered = self._network, self._network.settings.physics == "layer"
+        predicted, _ = network(batch.readings, batch.sigma)
         steps = batch.steps[:, -predicted.shape[1] :].clamp_min(0)
+        # The axes are orthonormal, so this is the mean square error of the standardised targets themselves.
+        errors = (predicted - rows(self.coefficients, steps)).square().sum(-1) / len(network.outputs.mean)
+        if not (weight or layered):
+            return errors.mean(), errors.new_zeros(())
         last = steps[:, -1]
-        if settings.physics == "layer":
-            voltages = network.voltages(predicted, self._state[steps])
-            voltages = torch.where(voltages.isnan(), self._voltages[steps], voltages)
-            voltage_term = (
-                (torch.view_as_real(voltages - self._voltages[steps]) / self._spread).square().mean()
-            )
-            voltages = voltages[:, -1]
-        else:  # the axes are orthonormal, so this is the error of the voltages themselves
-            voltage_term = (predicted - self.coefficients[steps]).square().mean() * (
-                network.outputs.count / len(network.outputs.mean)
-            )
-            if settings.physics == "none":
-                return voltage_term, voltage_term.new_zeros(())
-            voltages = network.voltages(predicted[:, -1], self._state[last])
-        state = self._state[last] if self._moves else None
-        return voltage_term, current_loss(
-            self._y, voltages, self._currents[last], settings.physics_weight, state=state
-        )
+        state = rows(self._state, last) if self._moves else None
+        voltages = network.voltages(predicted[:, -1], state)
+        if layered:
+            errors, voltages = self._through_the_layer(voltages, last, errors[:, -1])
+        return errors.mean(), current_loss(self._y, voltages, rows(self._currents, last), weight, state=state)
+
+    def _through_the_layer(
+        self, voltages: Tensor, steps: Tensor, power_errors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """A snapshot with no solution counts as the mean voltage, and its powers are drawn back to the true ones."""
+        scale, failed = self._voltage_scale, voltages[:, 0].isnan()
+        parts = torch.where(failed[:, None], scale.mean, torch.view_as_real(voltages).flatten(1))
+        errors = (scale.encode(parts) - rows(self._voltages, steps)).square().mean(-1)
+        return errors + failed * power_errors, torch.view_as_complex(parts.unflatten(-1, (-1, 2)))
 
 
 def _row_weights(feeder: Feeder, truth: Snapshots) -> np.ndarray:

@@ -57,7 +57,7 @@ def train_network(
     facts = {
         "seed": seed,
         "device": chosen.type,
-        "settings": dataclasses.asdict(settings),
-        "epochs": len(run.record.validation) - 1,
+        "settings": dataclasses.asdict(run.model.network.settings),
+        "epochs": len(run.record.validation_loss) - 1,
     }
     return run, facts | {"best_epoch": run.record.best_epoch, "history": vars(run.record)}

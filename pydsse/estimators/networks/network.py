@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pydsse.estimators.networks.baselines import Recurrent, Transformer
+from pydsse.estimators.networks.linear_path import LinearPath
 from pydsse.estimators.networks.perceptron import Perceptron
 from pydsse.estimators.networks.scaling import CLIP, Inputs, Outputs
 from pydsse.estimators.networks.settings import Settings
@@ -26,29 +27,43 @@ ARCHITECTURES: dict[str, Callable[[Tensor, int, Settings], nn.Module]] = {
 class Network(nn.Module):
     """Its targets are the voltages' real and imaginary parts or, under the physics layer, the set points' and the source."""
 
-    linear: Tensor
-    reach: Tensor
     usual_state: Tensor
 
     def __init__(self, kind: str, settings: Settings, channels: Channels, outputs: Outputs) -> None:
         super().__init__()
         self.settings, self.feeder, self.outputs = settings, channels.feeder, outputs
-        self.inputs = Inputs(torch.tensor(channels.of(*ANGLES)), with_mask=settings.refined)
+        self.inputs = Inputs(torch.tensor(channels.of(*ANGLES)))
         is_power = torch.tensor(channels.of("p", "q", "i", "iang")).repeat(1 + settings.refined)
         self.core = ARCHITECTURES[kind](is_power, outputs.count, settings)
-        # The linear path is fitted by least squares, and the architecture learns what it leaves.
-        self.register_buffer("linear", torch.zeros(len(is_power) * settings.refined, outputs.count))
-        self.register_buffer("reach", torch.ones(outputs.count))
+        is_control = torch.tensor(channels.place == "control")
+        self.path = LinearPath(is_control, settings.rank, outputs.count) if settings.rank else None
         self.register_buffer("usual_state", torch.tensor(self.feeder.state))
 
-    def forward(self, features: Tensor) -> Tensor:
-        """(batch, window, features) to coefficients for the window's last steps: all of them, or one."""
-        if not self.settings.refined:
-            return self.core(features)
-        learned = self.core(features.clamp(-CLIP, CLIP))
-        return torch.addcmul(features[:, -learned.shape[1] :] @ self.linear, learned, self.reach)
+    @property
+    def device(self) -> torch.device:
+        return self.usual_state.device
 
-    def voltages(self, coefficients: Tensor, state: Tensor) -> Tensor:
+    def forward(self, readings: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes standardised (batch, window, channels), with NaN for gaps.
+
+        Gives the coefficients of the window's last steps (all, or one), and the readings as the network saw them.
+        """
+        hidden = readings.isnan()
+        if self.path is not None:
+            filled = self.path.completed(readings, sigma)
+        elif self.settings.refined:
+            filled = readings.masked_fill(hidden, 0)
+        else:  # a gap reads as 0 kW or 0 V
+            zero = self.inputs.standardised(torch.zeros_like(self.inputs.mean))
+            filled = torch.where(hidden, zero, readings)
+        features = filled.clamp(-CLIP, CLIP)
+        learned = self.core(torch.cat([features, hidden], dim=-1) if self.settings.refined else features)
+        if self.path is None:
+            return learned, filled
+        linear = filled[:, -learned.shape[1] :] @ self.path.weights
+        return torch.addcmul(linear, learned, self.path.reach), filled
+
+    def voltages(self, coefficients: Tensor, state: Tensor | None) -> Tensor:
         """Complex volts (..., nodes); NaN where the physics layer finds no solution."""
         targets = self.outputs.decode(coefficients)
         if self.settings.physics != "layer":

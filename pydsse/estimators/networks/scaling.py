@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 CLIP = 10.0
+FARTHEST = 60.0  # spreads; a load that barely ran in training must not swamp the linear path when it starts
 LEAST_SPREAD = 1e-4  # of the mean absolute value
 MAX_AXES = 256
 
@@ -21,9 +22,9 @@ class Inputs(nn.Module):
     mean: Tensor
     spread: Tensor
 
-    def __init__(self, is_angle: Tensor, with_mask: bool) -> None:
+    def __init__(self, is_angle: Tensor) -> None:
         super().__init__()
-        self.with_mask, self.angles = with_mask, is_angle.nonzero()[:, 0].tolist()
+        self.angles = is_angle.nonzero()[:, 0].tolist()
         self.register_buffer("mean", torch.zeros(len(is_angle), dtype=torch.float64))
         self.register_buffer("spread", torch.ones(len(is_angle), dtype=torch.float64))
 
@@ -39,14 +40,13 @@ class Inputs(nn.Module):
         return centred
 
     def standardised(self, readings: Tensor) -> Tensor:
-        return (self._centred(readings) / self.spread).float()
+        return (self._centred(readings) / self.spread).clamp_(-FARTHEST, FARTHEST).float()
 
-    def features(self, standardised: Tensor, hidden: Tensor) -> Tensor:
-        if not self.with_mask:
-            return torch.where(hidden, self.standardised(torch.zeros_like(self.mean)), standardised).clamp(
-                -CLIP, CLIP
-            )
-        return torch.cat([standardised.masked_fill(hidden, 0), hidden], dim=-1)
+    def scaled(self, sigma: Tensor) -> Tensor:
+        return (sigma / self.spread).float()
+
+    def physical(self, standardised: Tensor) -> Tensor:
+        return torch.addcmul(self.mean, standardised.double(), self.spread)
 
 
 class Outputs(nn.Module):

@@ -16,12 +16,13 @@ class Settings:
     heads: int = 4
     groups: int = 2  # of heads, which share their keys and values
     window: int = 4
+    rank: int | None = None  # factors in the linear path; 0 for no such path, None for as many as are cheap
     horizon: int = 0
     physics: str = "none"
     physics_weight: float = 1e-3
     missing: float = 0.4
     epochs: int = 0  # 0: enough for `updates`
-    updates: int = 6000
+    updates: int = 1200
     batch_size: int = 64
     learning_rate: float = 2e-3
     schedule: str = "cosine"  # or plateau, or constant
@@ -30,10 +31,17 @@ class Settings:
     refined: bool = True
 
 
-_PINN = Settings(width=256, window=1, batch_size=256, updates=12_000)
-_PAPER_PINN = replace(_PINN, missing=0.0, epochs=2000, learning_rate=0.01, schedule="plateau", refined=False)
+_PINN = Settings(width=256, window=1, batch_size=256, updates=2000)
+_PAPER_PINN = replace(
+    _PINN, rank=0, missing=0.0, epochs=2000, learning_rate=0.01, schedule="plateau", refined=False
+)
 _PAPER_TWIN = Settings(
-    *(1024, 2048, 6, 8, 2, 8),
+    width=1024,
+    feedforward=2048,
+    blocks=6,
+    heads=8,
+    window=8,
+    rank=0,
     missing=0.05,
     epochs=100,
     batch_size=32,
@@ -88,6 +96,8 @@ def choose_settings(kind: str, preset: str | None, is_series: bool, given: dict[
             s.schedule not in ("cosine", "plateau", "constant"),
             f"the schedule is cosine, plateau or constant, not {s.schedule!r}",
         ),
+        (not 0 <= (s.rank or 0) < 1e9, f"the rank must not be negative, but it is {s.rank}"),
+        (s.rank != 0 and not s.refined, "the papers' models have no linear path, so they take no rank"),
         (s.horizon < 0, f"the horizon must not be negative, but it is {s.horizon}"),
         (
             s.horizon and not is_series,
