@@ -5,6 +5,7 @@ option(PYDSSE_CUDA "Build the CUDA kernels where nvcc is found" ON)
 option(PYDSSE_VECTORS "Use the compiler's vector types where it has them" ON)
 option(PYDSSE_OPENMP "Use OpenMP where it is found" ON)
 option(PYDSSE_WERROR "Treat warnings as errors" OFF)
+option(PYDSSE_SANITISE "Build with the address and undefined-behaviour sanitisers" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -30,6 +31,12 @@ endif()
 if(NOT MSVC)
   # Tiles view arrays of complex numbers as arrays of real ones.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno;-fno-strict-aliasing;-ffp-contract=fast>")
+endif()
+
+if(PYDSSE_SANITISE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer -O1 -g1)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
 endif()
 
 # NO_EXTRAS: link-time optimisation could move code from one instruction set into another.
