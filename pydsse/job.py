@@ -56,8 +56,11 @@ def estimate_to_files(
             )
             for table, out in tables.items()
         }
+        size = max(
+            64, chunk_steps(model.feeder) // 256 * 64
+        )  # a quarter, since the tables are several times its size
         progress("estimating", done := 0, len(given))
-        for estimate in model.chunks(given, chunk_steps(model.feeder)):
+        for estimate in model.chunks(given, size):
             for table, append in appends.items():
                 append(TABLES[table](estimate))
             tally.add(estimate)

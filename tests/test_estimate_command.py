@@ -37,6 +37,7 @@ def test_the_tutorial(cli, opendss):
     np.testing.assert_allclose(names["table"]["v"], pd.read_csv("voltages.csv")["v"])
 
 
+@pytest.mark.filterwarnings("ignore:no voltage is metered")
 def test_the_examples_of_the_reference_pages():
     feeder, (*tables, sensors) = pydsse.load_feeder("ieee13"), blocks("readings.md", "csv")
     channels = re.findall(

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import zipfile
 from pathlib import Path
@@ -104,6 +105,7 @@ FRAMES = {
     "time column": lambda frame: frame.rename_axis("time").reset_index(),
     "text": lambda frame: frame.astype(str).set_axis(TIME.astype(str)),
     "nullable": lambda frame: frame.astype("Float64"),
+    "categories": lambda frame: pd.read_csv(io.StringIO(LONG.replace(",p:", ", P:", 1)), dtype="category"),
     "reversed": lambda frame: frame[::-1],
     "long": lambda frame: frame.rename_axis(index="time", columns="channel").melt(ignore_index=False),
 }

@@ -31,6 +31,7 @@ from pydsse.metering.numbers import NotANumberError, to_floats
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 NameTest = Callable[[str], bool]
 _BLANKS = pa.array(["", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"])
+_REPEATED_TEXT = pa.dictionary(pa.int32(), pa.string())
 _SAMPLE_LINES = 50
 _LINE_CHARACTERS = 1 << 26
 
@@ -61,6 +62,13 @@ class Cells:
             return to_floats(columns, self.decimal, self.comma_is_likely)
         except NotANumberError as error:
             raise InputError(f"{self.label}: {error}") from None
+
+
+def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
+    """For a column without blanks: each row's index into the texts that occur, and those texts."""
+    coded = column.dictionary_encode().combine_chunks()
+    index, used = pd.factorize(coded.indices.to_numpy())
+    return index, coded.dictionary.take(used).cast(pa.string()).to_pylist()
 
 
 def existing_file(source: Source, what: str) -> Path:
@@ -95,7 +103,9 @@ def read_cells(
         raise InputError(f"{path} is in a format that pydsse does not read; save it as xlsx or CSV")
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
-            table = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True).read()
+            table = pyarrow.parquet.ParquetFile(
+                path, page_checksum_verification=True, pre_buffer=False
+            ).read()
             return _cells(str(path), stem, table.column_names, table.columns, decimal)
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             return _cells(str(path), stem, *_from_workbook(path, is_heading), decimal)
@@ -146,7 +156,13 @@ def _cells(
 
 def _tidied(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
+        whole = column.combine_chunks()
+        return pa.chunked_array(
+            _tidied(pa.chunked_array(whole.dictionary))
+            .combine_chunks()
+            .dictionary_encode()
+            .take(whole.indices)
+        )
     if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
         return column
     column = pc.utf8_trim_whitespace(column)
@@ -247,7 +263,7 @@ def _from_text(
     skipped, text = header + 1, [pa.string()] * width
     block_bytes = max(1 << 22, 256 * max(map(len, lines)))
     if is_number:
-        kinds = [pa.float64() if is_number(normalised(name)) else pa.string() for name in names]
+        kinds = [pa.float64() if is_number(normalised(name)) else _REPEATED_TEXT for name in names]
         with contextlib.suppress(pa.ArrowInvalid):
             return names, _body(path, skipped, delimiter, kinds, block_bytes), delimiter
     return names, _body(path, skipped, delimiter, text, block_bytes), delimiter

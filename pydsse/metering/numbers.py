@@ -16,6 +16,10 @@ class NotANumberError(ValueError):
 def to_floats(columns: dict[str, pa.ChunkedArray], decimal: str | None, comma_is_likely: bool) -> np.ndarray:
     """(rows, columns), stored column by column."""
     values = np.empty((len(columns), len(next(iter(columns.values()), ())))).T
+    columns = {
+        name: c.cast(c.type.value_type) if pa.types.is_dictionary(c.type) else c
+        for name, c in columns.items()
+    }
     is_text = {
         name: pa.types.is_string(c.type) or pa.types.is_large_string(c.type) for name, c in columns.items()
     }

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from pydsse.errors import InputError, nearest, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering import times as clock
-from pydsse.metering.cells import Cells, Source, read_cells
+from pydsse.metering.cells import Cells, Source, distinct, read_cells
 from pydsse.metering.channels import QUANTITIES, normalised
 from pydsse.metering.layout import Layout
 from pydsse.metering.sensors import SensorFile
@@ -100,8 +100,8 @@ def read_blocks(source: Source, namer: Namer, layout: Layout) -> Iterator[Block]
     if key:
         if table.columns[key].null_count:
             raise InputError(f"{table.label}: a row has readings but no {key}")
-        codes, written = pd.factorize(table.text(key).to_pandas())
-        merged, unique = pd.factorize(written.map(normalised))
+        codes, written = distinct(table.columns[key])
+        merged, unique = pd.factorize(pd.Index(map(normalised, written)))
         series, keys = merged[codes], list(unique)
     try:
         time = clock.parse_times(stamps, layout.day_first)

@@ -25,7 +25,7 @@ def merged(blocks: list[Block], layout: Layout) -> tuple[pd.DatetimeIndex, list[
 
     step = pd.Timedelta(layout.every) // pd.Timedelta(1, "us") if layout.every else 1
     instants = [(block.time.asi8 + step // 2) // step * step for block in blocks]
-    grid = np.unique(np.concatenate(instants))
+    grid = np.sort(pd.unique(np.concatenate(instants)))
     time = pd.DatetimeIndex(grid.astype("datetime64[us]"))
     time = time if first.time.tz is None else time.tz_localize("UTC").tz_convert(first.time.tz)
     limits.require(len(time), limits.STEPS, "time stamps")

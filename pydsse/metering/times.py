@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from pydsse.errors import InputError
+from pydsse.metering.cells import distinct
 
 _NUMERIC_DATE = r"^(\d{1,2})([/.-])\s?(\d{1,2})\2\s?(\d{4}|\d{2})(?!\d),?(.*)$"
 _OFFSET = r"(?i)\d:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d?:?(?:\d\d)?)$|t\d{4,6}z$"
@@ -17,10 +18,10 @@ _OFFSET = r"(?i)\d:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|gmt|(?:utc|g
 def parse_times(column: pa.ChunkedArray, day_first: bool | None) -> pd.DatetimeIndex:
     """Stamps that carry an offset come back in a time zone, and the others without one."""
     if column.null_count:
-        raise InputError("a row has readings but no time")
+        raise InputError("a row has readings but no time; remove any row of units or totals")
     if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
         return pd.DatetimeIndex(column.to_pandas()).as_unit("us")
-    codes, stamps = pd.factorize(column.cast(pa.string()).to_pandas())
+    codes, stamps = distinct(column)
     return _parsed(pd.Series(stamps, dtype=object), day_first).as_unit("us").take(codes)
 
 

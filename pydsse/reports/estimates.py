@@ -14,7 +14,7 @@ from pydsse.results import wording
 from pydsse.results.points import Limits
 from pydsse.results.summary import Summary, Tally
 
-_WORST_NODES, _WORST_CHANNELS = 4, 20
+_WORST_NODES, _WORST_CHANNELS, _LABELLED_BUSES, _MARKED_POINTS = 4, 20, 25, 1000
 _HOVER = "%{text}<br>%{y:.4f} pu<extra></extra>"
 
 
@@ -40,7 +40,7 @@ def page(history: History, summary: Summary) -> str:
                 "The worst nodes over time", f"The estimate, {band}.{spans}", _worst_nodes(history), tables
             ),
         ]
-    if summary["missing"] or meters or summary["statuses"]["ok"] < summary["steps"]:
+    if summary["missing"] or summary["suspect_readings"] or summary["statuses"]["ok"] < summary["steps"]:
         sections.append(
             Section("Gaps and suspects", spans, [_coverage(history), *_channels(history)], meters)
         )
@@ -66,16 +66,7 @@ def _map(tally: Tally, tree: Tree) -> Chart:
         np.unique(buses.of_node[nodes[nodes >= 0]]),
         buses.of_node[tally.feeder.source_nodes[:1]],
     )
-    size, reach = float(np.clip(130 / len(buses.names) ** 0.5, 4, 13)), (limits.high - limits.low) / 8
-    scale = [
-        (0, "#67001f"),
-        (0.1, "#d6402f"),
-        (0.25, "#f6b26b"),
-        (0.5, "#dfe6d8"),
-        (0.75, "#7fb8dd"),
-        (0.9, "#2166ac"),
-        (1, "#2d004b"),
-    ]
+    size = float(np.clip(130 / len(buses.names) ** 0.5, 4, 13))
 
     def marks(which: np.ndarray, name: str, **marker: object) -> go.Scatter:
         return go.Scatter(x=x[which], y=y[which], name=name, mode="markers", marker=marker, hoverinfo="skip")
@@ -96,17 +87,14 @@ def _map(tally: Tally, tree: Tree) -> Chart:
             "",
             size=size,
             color=worst[shown],
-            colorscale=scale,
-            cmin=limits.low - reach,
-            cmax=limits.high + reach,
-            colorbar={
-                "title": "pu",
-                "thickness": 12,
-                "outlinewidth": 0,
-                "tickvals": np.linspace(limits.low, limits.high, 5).tolist(),
-            },
+            **_colours(limits, np.nanmin(lowest), np.nanmax(highest)),
         ).update(
-            text=[f"{literal(buses.names[k])}<br>{lowest[k]:.4f} to {highest[k]:.4f} pu" for k in shown],
+            mode="markers+text" if len(shown) <= _LABELLED_BUSES else "markers",
+            text=[literal(buses.names[k]) for k in shown],
+            textposition="top right",
+            textfont_size=11,
+            cliponaxis=False,
+            hovertext=[f"{literal(buses.names[k])}<br>{lowest[k]:.4f} to {highest[k]:.4f} pu" for k in shown],
             hoverinfo="text",
             showlegend=False,
         ),
@@ -140,24 +128,31 @@ def _map(tally: Tally, tree: Tree) -> Chart:
     return Chart("Voltage at each bus" + " (schematic)" * tree.is_schematic, made)
 
 
+def _colours(limits: Limits, lowest: float, highest: float) -> dict[str, object]:
+    """Pale in the middle, strong at the limits, and darkest at the extremes beyond them."""
+    reach = (limits.high - limits.low) / 8
+    least, most = min(lowest, limits.low - reach), max(highest, limits.high + reach)
+    stops = (np.array([least, *np.linspace(limits.low, limits.high, 5), most]) - least) / (most - least)
+    colours = ("#4a0012", "#d6402f", "#f6b26b", "#dfe6d8", "#8ec4e6", "#2f7fc9", "#2d004b")
+    return {
+        "colorscale": list(zip(stops.tolist(), colours, strict=True)),
+        "cmin": least,
+        "cmax": most,
+        "colorbar": {"title": "pu", "thickness": 12, "outlinewidth": 0},
+    }
+
+
 def _profile(history: History, tree: Tree) -> Chart:
     tally, per_unit = history.tally, history.snapshot
     points, km = tally.points, tree.km[tally.points.bus]
-    phases = np.array(
-        [
-            name[len(tally.feeder.buses.names[bus]) + 1 :]
-            for name, bus in zip(points.names, points.bus, strict=True)
-        ]
-    )
+    phases, upstream = tree.phases(points)
+    marked = np.argsort(tally.limits.margin(per_unit))[:_MARKED_POINTS]
     traces = []
     for phase in sorted(set(phases), key=lambda each: (len(each), each)):
-        own = np.flatnonzero(phases == phase)
-        at_bus = dict(zip(points.bus[own].tolist(), own.tolist(), strict=True))
-        ends = np.array(
-            [(at_bus[tree.parent[bus]], k) for bus, k in at_bus.items() if tree.parent[bus] in at_bus], int
-        ).reshape(-1, 2)
+        fed = np.flatnonzero((phases == phase) & (upstream >= 0))
+        ends, own = np.column_stack([upstream[fed], fed]), marked[phases[marked] == phase]
         colour, name = (
-            COLOURS[(int(phase.split(".")[0]) - 1) % len(COLOURS)],
+            COLOURS[(int(phase.split(".")[0]) - 1 + 3 * ("." in phase)) % len(COLOURS)],
             f"phase {phase.replace('.', '-')}",
         )
         traces += [
@@ -166,8 +161,8 @@ def _profile(history: History, tree: Tree) -> Chart:
                 y=segments(ends, per_unit),
                 mode="lines",
                 line={"color": colour, "width": 1},
+                name=name,
                 legendgroup=name,
-                showlegend=False,
                 hoverinfo="skip",
             ),
             go.Scatter(
@@ -177,11 +172,10 @@ def _profile(history: History, tree: Tree) -> Chart:
                 mode="markers",
                 marker={
                     "color": colour,
-                    "size": 5 if len(phases) < 1000 else 2.5,
-                    "symbol": "diamond" if "." in phase else "circle",
+                    "size": 5 if len(phases) <= _MARKED_POINTS else 3,
                 },
-                name=name,
                 legendgroup=name,
+                showlegend=False,
                 hovertemplate=_HOVER,
             ),
         ]
@@ -223,21 +217,28 @@ def _worst_nodes(history: History) -> list[Chart]:
 
     ranked = np.argsort(tally.limits.margin(tally.worst), kind="stable")
     by_bus = ranked[np.sort(np.unique(points.bus[ranked], return_index=True)[1])].tolist()
-    extremes = [int(tally.lowest.argmin()), int(tally.highest.argmax())]
     metered = itertools.islice(filter(columns, ranked.tolist()), 1)
-    chosen = list(dict.fromkeys([*by_bus[:2], *extremes, *metered, *by_bus]))[:_WORST_NODES]
-    return [_over_time(history, point, columns(point)) for point in chosen]
+    extremes = [(int(tally.lowest.argmin()), True), (int(tally.highest.argmax()), False)]
+    first, rest = (
+        [(k, bool(tally.is_low[k])) for k in each]
+        for each in (by_bus[:2], [*metered, *by_bus[:_WORST_NODES]])
+    )
+    chosen = first + extremes + rest
+    if history.steps_a_span == 1:  # both sides are then one line
+        chosen = [(point, True) for point, _ in chosen]
+    return [
+        _over_time(history, point, is_low, columns(point))
+        for point, is_low in list(dict.fromkeys(chosen))[:_WORST_NODES]
+    ]
 
 
-def _over_time(history: History, point: int, columns: list[int]) -> Chart:
+def _over_time(history: History, point: int, is_low: bool, columns: list[int]) -> Chart:
     tally, time = history.tally, _clock(history)
-    is_low = tally.worst[point] == tally.lowest[point]
     line, band = (history.lowest if is_low else history.highest)[:, point], Z95 * history.sigma[:, point]
     side = ("lowest " if is_low else "highest ") * (history.steps_a_span > 1)
-    traces, shown = [], [line]
+    traces, shown = [], [line, line - band, line + band]
     if np.isfinite(band).any() and len(time) > 1:
         edge = {"x": time, "mode": "lines", "line_width": 0, "hoverinfo": "skip", "legendgroup": "band"}
-        shown += [line - band, line + band]
         traces += [
             go.Scatter(y=shown[1], showlegend=False, **edge),
             go.Scatter(y=shown[2], name="95% band", fill="tonexty", fillcolor="rgba(0,114,178,0.25)", **edge),
@@ -263,6 +264,7 @@ def _over_time(history: History, point: int, columns: list[int]) -> Chart:
         )
     )
     made = figure(traces, y="pu", height=260, showlegend=True, hovermode="x unified", yaxis_hoverformat=".4f")
+    made.update_xaxes(type="date" if len(time) > 1 else "category")
     title = f"{tally.points.names[point]} ({tally.points.base_volts[point]:,.0f} V)"
     return Chart(title, _with_limits(made, tally.limits, np.concatenate(shown)))
 
@@ -291,7 +293,7 @@ def _coverage(history: History) -> Chart:
             go.Scatter(x=time[spans], y=np.zeros(len(spans)), name=name, mode="markers", marker=marker)
         )
     made = figure(
-        traces, y="share of the readings", height=340, yaxis={"tickformat": ".1%", "rangemode": "tozero"}
+        traces, y="share of the readings", height=340, yaxis={"tickformat": ".3~%", "rangemode": "tozero"}
     )
     return Chart("All channels", made)
 

@@ -1,10 +1,14 @@
 """Where to draw each bus, and how far it is from the source."""
 
+import math
+from collections import defaultdict
+
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
 from pydsse.grid.feeder import Feeder
+from pydsse.results.points import Points
 
 _PLACED_SHARE = 0.3  # of the buses, for the model's own coordinates to be used
 
@@ -14,6 +18,7 @@ class Tree:
 
     def __init__(self, feeder: Feeder) -> None:
         self._buses = buses = feeder.buses
+        self._angles = np.angle(feeder.voltages)
         count = len(buses.names)
         graph = scipy.sparse.csr_matrix((buses.link_km + 1e-6, tuple(buses.links.T)), shape=(count, count))
         _, island = scipy.sparse.csgraph.connected_components(graph, directed=False)
@@ -26,6 +31,26 @@ class Tree:
         self._placed = np.isfinite(buses.coordinates).all(axis=1)
         distinct = len(np.unique(buses.coordinates[self._placed], axis=0))
         self.is_schematic = distinct < max(2, _PLACED_SHARE * count)
+
+    def phases(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
+        """Each point's phase, and the point that feeds it or −1. Both legs of a split phase have their primary's phase."""
+        buses, angle, at_bus = points.bus.tolist(), self._angles[points.node].tolist(), defaultdict(list)
+        number = [
+            name[len(self._buses.names[bus]) + 1 :] for name, bus in zip(points.names, buses, strict=True)
+        ]
+        for k, bus in enumerate(buses):
+            at_bus[bus].append(k)
+        phase, upstream = list(number), np.full(len(buses), -1)
+        for bus in self._outward:
+            for k in at_bus[bus] if (feeding := at_bus[self.parent[bus]]) else ():
+                misfit = [
+                    abs(math.sin(angle[k] - angle[j])) + 0.25 * (number[j][0] != number[k][0])
+                    for j in feeding
+                ]
+                upstream[k] = feeding[misfit.index(min(misfit))]
+                if len(at_bus[bus]) < 3 and "." not in number[k]:
+                    phase[k] = phase[upstream[k]]
+        return np.array(phase), upstream
 
     def positions(self) -> np.ndarray:
         """(buses, 2)."""

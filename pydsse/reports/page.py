@@ -54,7 +54,13 @@ def literal(name: str) -> str:
 
 def figure(traces: Sequence[Any], x: str = "", y: str = "", height: int = 300, **layout: Any) -> go.Figure:
     made = go.Figure(
-        traces, {"template": {"layout": _STYLE}, "height": height, "xaxis_title": x, "yaxis_title": y}
+        traces,
+        {
+            "template": {"layout": _STYLE},
+            "height": height,
+            "xaxis_title": x or None,
+            "yaxis_title": y or None,
+        },
     )
     return made.update_layout(**layout)
 

@@ -14,6 +14,7 @@ from pydsse.results.points import Limits, Points
 Summary = dict[str, Any]  # plain values; docs/results.md lists the keys
 LISTED = 100  # nodes, meters or steps in a summary's lists
 AT_RISK = 0.05  # the probability from which a node inside the limits is named
+SUSPECT_SHARE, SUSPECT_SIGMAS = 0.01, 6  # below these, a sound meter is flagged by chance
 _A = np.exp(2j * np.pi / 3)
 
 
@@ -93,10 +94,10 @@ class Tally:
     @property
     def worst(self) -> np.ndarray:
         """Each point's voltage when it was farthest outside the limits, or nearest to one."""
-        return np.where(self._is_low, self.lowest, self.highest)
+        return np.where(self.is_low, self.lowest, self.highest)
 
     @property
-    def _is_low(self) -> np.ndarray:
+    def is_low(self) -> np.ndarray:
         return self.lowest - self.limits.low <= self.limits.high - self.highest
 
     def summary(self, model: str) -> Summary:
@@ -131,10 +132,10 @@ class Tally:
         if not np.isfinite(least.value).any():
             return None
         k = int(least.value.argmin())
-        return {place: names[k], figure: abs(float(least.value[k])), "time": self._time(least.step[k])}
+        return {place: names[k], figure: abs(float(least.value[k])), "time": self._time(int(least.step[k]))}
 
     def _violations(self) -> Summary:
-        worst, step = self.worst, np.where(self._is_low, self._lowest.step, self._highest.step)
+        worst, step = self.worst, np.where(self.is_low, self._lowest.step, self._highest.step)
         tails = zip(self._least_z.value.tolist(), self._far_z.tolist(), strict=True)
         probability = np.array(
             [(math.erfc(near / 2**0.5) + math.erfc(far / 2**0.5)) / 2 for near, far in tails]
@@ -149,11 +150,11 @@ class Tally:
                 {
                     "node": self.points.names[k],
                     "v_pu": float(worst[k]),
-                    "time": self._time(step[k]),
+                    "time": self._time(int(step[k])),
                     "steps": int(self._outside[k]),
                     "probability": float(probability[k]) if np.isfinite(self._least_z.value[k]) else None,
                 }
-                for k in points[np.argsort(rank[points], kind="stable")[:LISTED]]
+                for k in points[np.argsort(rank[points], kind="stable")[:LISTED].tolist()]
             ]
 
         return {
@@ -168,10 +169,12 @@ class Tally:
         if self._flagged is None:
             return {"suspect_readings": None, "suspect_channels": None, "suspects": []}
         share = self._flagged / np.maximum(present, 1)
-        ranked = np.lexsort((-self._worst_sigmas, -share))[: min(np.count_nonzero(share), LISTED)]
+        stands_out = ((share >= SUSPECT_SHARE) & (self._flagged > 1)) | (self._worst_sigmas >= SUSPECT_SIGMAS)
+        order = np.lexsort((-self._worst_sigmas, -share))
+        ranked = order[stands_out[order]][:LISTED]
         return {
             "suspect_readings": int(self._flagged.sum()),
-            "suspect_channels": int(np.count_nonzero(share)),
+            "suspect_channels": int(stands_out.sum()),
             "suspects": [
                 {
                     "channel": self._channel[k],

@@ -71,7 +71,7 @@ def facts(summary: Summary) -> list[Fact]:
     if (count := summary["suspect_readings"]) is None:
         found.append(Fact("Suspect readings", "not checked", "(a network does not test them)"))
     else:
-        where = f"on {counted(summary['suspect_channels'], 'channel')}" * bool(count)
+        where = f"({counted(summary['suspect_channels'], 'suspect meter')})" * bool(count)
         found.append(Fact("Suspect readings", f"{count:,}", where))
     details = [
         f"first at {some_of(map(when, summary['failed_times'][:1]))}" * bool(statuses["failed"]),
@@ -100,7 +100,7 @@ def findings(summary: Summary) -> list[Table]:
         for key in ("violations", "at_risk")
     )
     suspects = [
-        (r["channel"], f"{r['readings']:,}", f"{r['share']:.1%}", f"{r['sigmas']:,.0f}")
+        (r["channel"], f"{r['readings']:,}", f"{r['share']:.2%}", f"{r['sigmas']:,.0f}")
         for r in summary["suspects"]
     ]
     tables = (
