@@ -46,6 +46,7 @@ void estimate(const MeteringTables& tables, int threads, int64_t batch, int64_t 
         reals("change", 1), reals("misfit", 1), reals("expected", m.channel_count), reals("sigma", m.channel_count),
         reals("score", m.channel_count), reals("latent", rank),
         reals("v_sigma", m.nodes), reals("vang_sigma", m.nodes), reals("variance", m.channel_count),
+        reals("surprise", 1),
         complexes("free_variance", m.free_count), complexes("power_variance", devices), reals("strain", 5 * devices)};
     if (batch) cpu::launch(args, threads);
 }

@@ -229,6 +229,7 @@ struct EstimateArgs {
     Complex *voltage, *free, *power, *drawn;
     double *change, *misfit, *expected, *sigma, *score, *latent;
     double *v_sigma, *vang_sigma, *variance;  // null skips these and the rest
+    double* surprise;  // how much further the readings moved the prior than they were expected to, in variance
     Complex *free_variance, *power_variance;
     double* strain;  // (5, devices, batch): the gradient of the evidence by a device's prior mean, and its covariance
 };

@@ -302,6 +302,12 @@ class Estimation {
         return sum;
     }
 
+    PYDSSE_INLINE void report_variance(int32_t channel, L variance) {
+        t.put(a.variance + channel * a.batch, variance);
+        const L value = reading(channel), sigma = t.get(a.sigma + channel * a.batch), share = variance / (sigma * sigma);
+        leverage += value == value ? (share < 1.0 ? share : L{} + 1.0) : L{};
+    }
+
     void report_device_variance(int32_t d) {
         const DeviceTables &from = m.devices[d], &to = m.devices[d + 1];
         const Conditioned<L> device = conditioned(d);
@@ -321,7 +327,7 @@ class Estimation {
         for (int32_t k = from.reading; k < to.reading; ++k) {
             const DeviceReading& r = m.device_readings[k];
             const L slope = sensitivity(r);
-            t.put(a.variance + r.channel * a.batch, slope * slope * part_of(variance, r.part));
+            report_variance(r.channel, slope * slope * part_of(variance, r.part));
         }
         power[d] = variance;
         if (!a.strain) return;
@@ -333,7 +339,7 @@ class Estimation {
         for (int k = 0; k < 5; ++k) t.put(a.strain + (int64_t{k} * c.device_count + d) * a.batch, parts[k]);
     }
 
-    void report_variances() {
+    void report_variances(L moved) {
         system.substitute(1, columns);
         system.invert(t.template array<Block<L>>(m.max_degree));
         for (int32_t d = 0; d < c.device_count; ++d) report_device_variance(d);
@@ -350,8 +356,9 @@ class Estimation {
             for (int i = 0; i < 4; ++i) {
                 variance += dot(h.gradient[i / 2], covariance(r.slots[i / 2][i % 2], i / 2 ? r.b : r.a, i % 2 ? r.b : r.a) * h.gradient[i % 2]);
             }
-            t.put(a.variance + r.channel * a.batch, variance);
+            report_variance(r.channel, variance);
         }
+        t.put(a.surprise, (moved + 4.0) / (leverage + 4.0));  // drawn towards 1 where there are few readings
         Cx<L>* free_variance = t.template array<Cx<L>>(m.free_count);
         for (int32_t k = 0; k < m.free_count; ++k) {
             const Square<L> s = covariance(m.free_slot[k], m.nodes + k, m.nodes + k);
@@ -374,6 +381,7 @@ class Estimation {
     }
 
     void report() {
+        const L moved = misfit;
         for (int32_t k = 0; k < m.reading_count; ++k) {
             const Reading& r = m.readings[k];
             const L value = reading(r.channel);
@@ -400,7 +408,7 @@ class Estimation {
             }
         }
         t.store(a.drawn, power, c.device_count);
-        if (a.variance) report_variances();
+        if (a.variance) report_variances(moved);
         for (int32_t k = 0; k < m.nodes + m.free_count; ++k) x[k] = x[k] + solution(k).x;
         t.store(a.voltage, x, m.nodes);
         t.store(a.free, x + m.nodes, m.free_count);
@@ -412,7 +420,7 @@ class Estimation {
     const Metering m;
     const int32_t columns;  // the step itself, then its derivative by each shared factor
     Saddle<L> system;
-    L *weights, *slack, *free_slack, *gram, *z, misfit{};
+    L *weights, *slack, *free_slack, *gram, *z, misfit{}, leverage{};
     Cx<L> *shift, *x, *power, *levers, *by_latent;
     DevicePoint<L>* devices;
     BranchPoint<L>* branches;

@@ -3,6 +3,8 @@
 // takes from it, less what it really draws.
 #pragma once
 
+#include <type_traits>
+
 #include "controls.h"
 #include "devices.h"
 #include "sparse_lu.h"
@@ -89,11 +91,7 @@ PYDSSE_BODY L settle(const Circuit c, Factors lu, Vector power, L source, MoreSo
     const Elimination e = c.pattern;
     for (int32_t k = 0; k < c.branch_count; ++k) across[k] = spread<L>(c.start[k]);
 
-    // Steps are squared, per unit, and taken across the branches, where the weakly defined voltage
-    // to ground of a delta system cancels. A finished lane keeps `across`, and so its answer.
-    L first{}, last{};
-    auto done = L{} > L{};
-    for (int32_t iteration = 0; iteration < max_iterations; ++iteration) {
+    const auto start_from_sources = [&] {
         for (int32_t k = e.first_active; k < e.size; ++k) x[e.node[k]] = Cx<L>{};
         x[e.size] = Cx<L>{};
         for (int32_t k = 0; k < c.injection_count; ++k) {
@@ -101,6 +99,23 @@ PYDSSE_BODY L settle(const Circuit c, Factors lu, Vector power, L source, MoreSo
             x[s.node] = scaled(s.scaled, source) + s.fixed;
         }
         more_sources(x);
+    };
+    if constexpr (!std::is_same_v<Factors, const Complex*>) {
+        // A state can cut off an island. It must start dead, or a generator in it would keep it alive.
+        start_from_sources();
+        solve_active<false>(e, lu, x);
+        for (int32_t k = 0; k < c.branch_count; ++k) {
+            const Branch& b = c.branches[k];
+            across[k] = choose(squared_per_unit(b, x[b.from] - x[b.to]) < 1e-12, Cx<L>{}, across[k]);
+        }
+    }
+
+    // Steps are squared, per unit, and taken across the branches, where the weakly defined voltage
+    // to ground of a delta system cancels. A finished lane keeps `across`, and so its answer.
+    L first{}, last{};
+    auto done = L{} > L{};
+    for (int32_t iteration = 0; iteration < max_iterations; ++iteration) {
+        start_from_sources();
         for (int32_t k = 0; k < c.branch_count; ++k) {
             const Branch& b = c.branches[k];
             const Cx<L> v = across[k];

@@ -64,7 +64,7 @@ class Radial:
 
 def grid_model() -> Any:
     try:
-        import power_grid_model
+        import power_grid_model.errors
     except ImportError:
         raise PydsseError("this benchmark needs its peer: pip install power-grid-model") from None
     return power_grid_model

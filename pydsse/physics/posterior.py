@@ -58,6 +58,7 @@ class Posterior:
     sigma: np.ndarray
     score: np.ndarray
     variance: np.ndarray | None = None
+    surprise: np.ndarray | None = None  # about 1 where the prior is as wide as it should be
     v_sigma: np.ndarray | None = None
     vang_sigma: np.ndarray | None = None
     free_variance: np.ndarray | None = None
@@ -131,7 +132,7 @@ class Conditioner:
         out = by_step(complex, voltages=nodes, free=free, power=devices, drawn=devices) | by_step(
             float, latent=rank
         )
-        out |= {name: np.empty(steps) for name in ("change", "misfit")}
+        out |= {name: np.empty(steps) for name in ("change", "misfit", *["surprise"] * variances)}
         out |= {
             name: np.empty((channels, steps)).T
             for name in ("expected", "sigma", "score", *["variance"] * variances)

@@ -88,7 +88,7 @@ class History:
         for rows in (self.few[:64], np.arange(len(self.values))):
             problem, given = self.given(replace(prior, excess={}), rows)
             present = (~np.isnan(given.values)).sum()
-            suspects = Safeguards(problem).review(given, problem.solve(given), given.values, 0, blocks=False)
+            suspects = Safeguards(problem).review(given, problem.solve(given), blocks=False)
             if (share := len(suspects.step) / present) < enough:
                 return share
         self.values[suspects.step, suspects.channel] = np.nan

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 
 from pydsse.estimators.classical.prior import (
-    covariance_of,
-    turned,
     POWER_FACTOR_SPREAD,
     SHARED_SPREAD,
     Prior,
     clock_features,
+    covariance_of,
     kinds_of,
     own_spread,
     sized,
+    turned,
 )
 from pydsse.estimators.classical.problem import FAILED_STEP
 from pydsse.physics.posterior import Posterior
@@ -112,6 +112,21 @@ def _sightings(history: History, prior: Prior) -> tuple[np.ndarray, np.ndarray]:
     power[~((left < SEEN) & (found.change < FAILED_STEP)[:, None, None])] = np.nan
     # For a device without readings of its own, most of the variance comes from its neighbours' wide priors.
     return power, variance.clip(0) * np.isin(np.arange(len(size)), device)[:, None]
+
+
+def rescale_hidden(prior: Prior, hidden: np.ndarray, found: Posterior) -> Prior:
+    """Narrows the unmetered devices' spread to the pull that the other readings put on them."""
+    assert found.strain is not None
+    unseen = hidden.all(axis=1)
+    p, q, pp, pq, qq = found.strain[found.change < FAILED_STEP][:, unseen].transpose(2, 0, 1)
+    own = prior.own[unseen].T
+    pulled, due = (
+        (own[0] * a + 2 * own[1] * b + own[2] * c).sum() / max(len(p), 1)
+        for a, b, c in ((p * p, p * q, q * q), (pp, pq, qq))
+    )
+    return replace(
+        prior, own=prior.own * np.where(unseen, np.clip((pulled + 2) / (due + 2), 0.4, 1), 1)[:, None]
+    )
 
 
 def refit_hidden(prior: Prior, hidden: np.ndarray, found: Posterior, shift: np.ndarray | None) -> Prior:

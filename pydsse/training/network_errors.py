@@ -11,7 +11,7 @@ from pydsse.grid.feeder import Feeder
 from pydsse.physics.posterior import Posterior, Snapshot
 from pydsse.physics.solver import Solver
 from pydsse.training.history import History
-from pydsse.training.loads import refit_hidden
+from pydsse.training.loads import refit_hidden, rescale_hidden
 
 SIGNIFICANT = 4.0  # standard errors
 PROBE = 1e-5  # a spread too small to matter, which still shows which way the readings pull
@@ -34,7 +34,9 @@ def learn_network(history: History, prior: Prior, hidden: np.ndarray) -> Prior:
     for turn in range(MAX_ROUNDS):
         probing = replace(prior, free_variance=np.maximum(prior.free_variance, candidates * PROBE**2))
         problem, given = history.given(probing, history.few)
-        found = problem.solve(given, variances=True)
+        found = problem.solve(given, variances=True, strain=turn == 0 and hidden.any())
+        if found.strain is not None:
+            prior = rescale_hidden(prior, hidden, found)
         mean, spread, strength = _evidence(history, probing, given, found)
         prior = refit_hidden(prior, hidden, found, given.shift)
         # The source goes first, since every other candidate could mimic it.

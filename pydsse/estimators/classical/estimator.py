@@ -17,7 +17,8 @@ from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 from pydsse.physics.posterior import Posterior, Snapshot
 
-MOST_WIDENING = 1.6
+MOST_SURPRISE = 3.0
+FACTOR_DOUBT = 0.035  # the variance that each of many learned factors adds, by fitting the history too well
 
 
 class ClassicalEstimator(Estimator):
@@ -58,7 +59,7 @@ class ClassicalEstimator(Estimator):
             given = problem.snapshot(readings.values[rows], readings.time[rows], known, rows)
             in_doubt = given.free_slack is not None and bool(given.free_slack.any())
             found = problem.solve_with_error_bars(given) if uncertainty or in_doubt else problem.solve(given)
-            suspects = safeguards.review(given, found, readings.values, first)
+            suspects = safeguards.review(given, found)
             state = self._settled_controls(problem, given, found) if in_doubt else np.array(known.state[rows])
             estimate = self._estimate(problem, readings.time[rows], given, found, state, uncertainty)
             yield dataclasses.replace(estimate, suspects=_suspect_table(readings, rows, suspects, known))
@@ -120,9 +121,15 @@ class ClassicalEstimator(Estimator):
         )
         first, second = feeder.floating_pairs.T
         v_ll_sigma = np.sqrt(found.variance[:, found.variance.shape[1] - len(first) :].clip(0))
-        # Loads vary more when they are high, so the bars widen beyond the history's usual load.
-        loading = np.abs(found.power).sum(axis=1, keepdims=True) / (np.abs(prior.mean).sum() + 1e-9)
-        widening = np.clip(loading, 1, MOST_WIDENING)
+        loading = (
+            np.abs(found.power).sum(axis=1, keepdims=True) / (np.abs(prior.mean).sum() + 1e-9)
+            if prior.model_error.any()
+            else 0
+        )
+        widening = np.sqrt(
+            np.clip(found.surprise, 1, MOST_SURPRISE)
+            * (1 + FACTOR_DOUBT * max(prior.factors.shape[1] - 6, 0))
+        )[:, None]
         for sigma, unit, error in (
             (found.v_sigma, feeder.base_volts, prior.model_error),
             (found.vang_sigma, np.degrees(1), prior.model_error),

@@ -98,11 +98,14 @@ class Problem:
 
     def solve_with_error_bars(self, given: Snapshot) -> Posterior:
         """Independent loads' errors cancel, and real ones do not. So the bars count the correlation even where the estimate does not."""
-        gaussian = replace(self.gaussian, factors=self.prior.factors, ignores_factors=self.prior.independent)
+        gaussian = self.gaussian
+        if self.prior.independent:  # the loads' own variances already hold a part of what the factors add
+            gaussian = replace(gaussian, factors=0.85 * self.prior.factors, ignores_factors=True)
         return self.wiring.condition(gaussian, given, self.tolerance, variances=True)
 
-    def _probe(self, values: np.ndarray) -> Posterior:
+    def _probe(self, values: np.ndarray, slack: np.ndarray | None = None) -> Posterior:
         given = Snapshot(values[None], np.full((1, self.wiring.more_channels), np.nan))
+        given.slack = None if slack is None else slack[None]
         controls = self.prior.free_variance[SOURCE_VARIABLES:, 0][self.wiring.doubtful]
         given.free_slack = np.pad(controls, (SOURCE_VARIABLES, 0))[None]
         return self.solve(given, variances=True)
@@ -117,14 +120,15 @@ class Problem:
             np.nan_to_num(blind.variance[0, :count]).clip(0)
         )
 
-    def calibrated(self) -> "Problem":
-        """Notes how well the other readings predict each one, which the solver's scores need."""
-        count, full = len(self.scale), self._probe(self.usual[0])
+    def prediction_variance(self, slack: np.ndarray | None = None) -> np.ndarray:
+        """How well all the other readings predict each one."""
+        count, full = len(self.scale), self._probe(self.usual[0], slack)
         assert full.variance is not None
-        noise, declared = self.gaussian.noise.copy(), full.sigma[0, :count] ** 2
-        noise[:count, 3] = np.nan_to_num(declared / redundancy(full.variance[0, :count], declared) - declared)
-        self.gaussian = replace(self.gaussian, noise=noise)
-        return self
+        declared = full.sigma[0, :count] ** 2
+        return np.nan_to_num(declared / redundancy(full.variance[0, :count], declared) - declared)
+
+    def calibrate_scores(self) -> None:
+        self.gaussian.noise[: len(self.scale), 3] = self.prediction_variance()
 
 
 def redundancy(posterior_variance: np.ndarray, noise_variance: np.ndarray) -> np.ndarray:

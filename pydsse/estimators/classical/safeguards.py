@@ -5,7 +5,9 @@ explanation is adopted: a reading is wrong and is left out, or a device has real
 range and gets a wide prior. Evidence is in units of chi-square, twice the log of the odds.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -39,7 +41,8 @@ class Suspects:
 
 class Safeguards:
     def __init__(self, problem: Problem) -> None:
-        self._problem, channels = problem.calibrated(), problem.sensors.channels
+        problem.calibrate_scores()
+        self._problem, channels = problem, problem.sensors.channels
         self._device, self._count = problem.wiring.device, len(channels)
         self._is_local, self._is_angle = self._device >= 0, channels.of(*ANGLES)
         self._limit = float(np.sqrt(2 * np.log(max(self._count, 50) / FALSE_ALARMS / 5)))
@@ -47,31 +50,35 @@ class Safeguards:
         self._group = np.where(self._is_local, self._device, len(self._size) + np.arange(self._count))
         self._metered = max(len(np.unique(self._device[self._is_local])), 1)
 
-    def review(
-        self, given: Snapshot, found: Posterior, around: np.ndarray, offset: int, blocks: bool = True
-    ) -> Suspects:
-        """Mends `given` and `found` where they need it. given.values is `around` from row `offset` on."""
+    def review(self, given: Snapshot, found: Posterior, blocks: bool = True) -> Suspects:
+        """Mends `given` and `found` where they need it. Steps inform each other only within a BLOCK."""
+        values, alarms = given.values, self._alarms(given.values, found)
+        score = found.score.copy(order="F") if alarms.any() else found.score
+        suspects = self._mend(given, found, score, np.flatnonzero(alarms), None)
+        # Only now, since a real event also biases the voltages nearby until it is followed.
         biased = self._biased(given.values, found) if blocks else None
-        rows = np.flatnonzero(
-            self._alarms(given.values, found) | (biased.any(axis=1) if biased is not None else False)
-        )
+        if biased is None:
+            return suspects
+        given.values = values
+        return self._mend(given, found, score, np.flatnonzero(alarms | biased.any(axis=1)), biased)
+
+    def _mend(
+        self,
+        given: Snapshot,
+        found: Posterior,
+        score: np.ndarray,
+        rows: np.ndarray,
+        biased: np.ndarray | None,
+    ) -> Suspects:
         if not len(rows):
             return Suspects(rows, rows, np.zeros(0), np.zeros(0))
         part = given[rows]
         values, part.slack = part.values, np.zeros((len(rows), len(self._size)))
-        neighbours = np.stack(
-            [
-                np.where(
-                    ((k := rows + offset + step) >= 0)[:, None] & (k < len(around))[:, None],
-                    around[k % len(around)],
-                    np.nan,
-                )
-                for step in (-2, -1, 1, 2)
-            ]
-        )
-        final = self._wild(values) | (
-            biased[rows] if biased is not None else False
-        )  # these get no second chance
+        beside = rows + np.array([[-2], [-1], [1], [2]])
+        beside = np.where((beside // BLOCK == rows // BLOCK) & (beside < len(given.values)), beside, -1)
+        final = self._wild(values)  # these get no second chance
+        if biased is not None:
+            final |= biased[rows]
         rejected, forgiven = final.copy(), np.zeros_like(final)
         expected, sigmas = np.zeros((2, *values.shape))
 
@@ -92,7 +99,13 @@ class Safeguards:
             )
             evidence = np.where(rejected[active], 0, sigmas[active])
             wrong, spread = self._explain(
-                values[active], expected[active], evidence, precision, neighbours[:, active], latest, turn
+                values[active],
+                expected[active],
+                evidence,
+                precision,
+                partial(self._lasting, given, score, beside[:, active]),
+                latest,
+                turn,
             )
             wrong |= (
                 ~(latest.change < FAILED_STEP)[:, None]
@@ -138,22 +151,15 @@ class Safeguards:
 
     def _biased(self, values: np.ndarray, found: Posterior) -> np.ndarray | None:
         """A voltage meter on the wrong phase can be too close to show in one step, but not in many."""
-        problem, columns = self._problem, np.flatnonzero(self._problem.is_voltage)
+        columns = np.flatnonzero(self._problem.is_voltage)
         if len(values) < BLOCK // 4 or len(columns) < 3:
             return None
         starts, score = np.arange(0, len(values), BLOCK), found.score[:, columns]
         present = (np.abs(score) < 3 * self._limit) & ~np.isnan(values[:, columns])
         count = np.add.reduceat(present, starts, dtype=float)
         mean = np.add.reduceat(np.where(present, score, 0), starts) / np.maximum(count, 1)
-        typical = problem.gaussian.noise[columns, 3]
-        lasting = typical + problem.model_error[columns] ** 2  # errors that averaging does not shrink
-        share = lasting / (
-            typical
-            + problem.gaussian.noise[columns, 2]
-            + problem.sensors[columns].sigma(problem.usual[0][columns]) ** 2
-        )
         excess = np.where(
-            count >= BLOCK // 4, np.abs(mean) / (0.6 + 4 * np.sqrt(share + 1 / np.maximum(count, 1))), 0
+            count >= BLOCK // 4, np.abs(mean) / (self._allowed_bias + 4 / np.sqrt(np.maximum(count, 1))), 0
         )
         if not (excess > 1).any():
             return None
@@ -162,6 +168,18 @@ class Safeguards:
             BLOCK, axis=0
         )[: len(values)]
         return biased & ~np.isnan(values)
+
+    @cached_property
+    def _allowed_bias(self) -> np.ndarray:
+        """By voltage channel, in its scores: what an unmetered load that doubles, or a wrong impedance, could cause."""
+        problem = self._problem
+        noise = problem.gaussian.noise[: self._count]
+        unit = problem.sensors.sigma(problem.usual[0]) ** 2 + noise[:, 2] + noise[:, 3]
+        lasting = (
+            np.maximum(16 * noise[:, 3], 4 * problem.prediction_variance(self._size**2))
+            + 16 * problem.model_error**2
+        )
+        return (0.5 + np.sqrt(lasting / unit))[problem.is_voltage]
 
     def _wild(self, values: np.ndarray, strictness: float = 1.0) -> np.ndarray:
         """Readings that no state of the feeder explains, and that would keep the solver from converging."""
@@ -209,7 +227,7 @@ class Safeguards:
         expected: np.ndarray,
         sigmas: np.ndarray,
         precision: np.ndarray,
-        neighbours: np.ndarray,
+        lasting: Callable[..., tuple[np.ndarray, np.ndarray]],
         found: Posterior,
         turn: int,
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -229,18 +247,12 @@ class Safeguards:
             )
         )
 
-        near = np.abs(neighbours[:, row, channel] - value) < np.abs(neighbours[:, row, channel] - predicted)
-        lasts = np.where(
-            near.any(axis=0),
-            near.sum(axis=0) / np.maximum((~np.isnan(neighbours[:, row, channel])).sum(axis=0), 1),
-            0,
-        )
-        lasting = np.zeros(added.shape)
-        local = self._is_local[channel]
-        np.maximum.at(lasting, (row[local], self._device[channel[local]]), np.minimum(2 * lasts[local], 1))
-        fault += PERSISTENCE / 2 * ((lasts == 0) & (~np.isnan(neighbours[:, row, channel])).any(axis=0))
+        lasts, alone = lasting(row, channel, value, predicted)
+        fault += PERSISTENCE / 2 * alone
+        support, local = np.zeros(added.shape), self._is_local[channel]
+        np.maximum.at(support, (row[local], self._device[channel[local]]), lasts[local])
         event, spread_needed = self._events(found)
-        event += PERSISTENCE * lasting
+        event += PERSISTENCE * support
         event_row, device = np.nonzero(
             (event > self._limit**2 / 2) & np.isin(np.arange(len(values)), row)[:, None]
         )
@@ -267,6 +279,27 @@ class Safeguards:
         wrong[row[faults], channel[faults]] = True
         added[event_row[events], device[events]] = spread_needed[event_row[events], device[events]]
         return wrong, added
+
+    def _lasting(
+        self,
+        given: Snapshot,
+        score: np.ndarray,
+        beside: np.ndarray,
+        row: np.ndarray,
+        channel: np.ndarray,
+        value: np.ndarray,
+        predicted: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """How far the steps before and after share each reading's surprise, from 0 to 1, and where none of them does."""
+        steps = beside[:, row]
+        theirs = np.where(steps >= 0, given.values[steps, channel], np.nan)
+        shared = (np.abs(theirs - value) < np.abs(theirs - predicted)) & (
+            score[steps, channel] * np.sign(value - predicted) > 1.5
+        )
+        present = (~np.isnan(theirs)).sum(axis=0)
+        return np.minimum(2 * shared.sum(axis=0) / np.maximum(present, 1), 1), (present > 0) & ~shared.any(
+            axis=0
+        )
 
     def _events(self, found: Posterior) -> tuple[np.ndarray, np.ndarray]:
         """The evidence that each device has left its range, in P alone or in both parts, and the variance for that."""
