@@ -1,12 +1,14 @@
 """The whole of `pydsse estimate`: readings in; tables, a report and a summary out."""
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
 from pydsse import storage
 from pydsse.estimation import Subject, prepare
 from pydsse.estimators.base import Estimator, chunk_steps
 from pydsse.grid.feeder import Feeder
+from pydsse.loading import files_of
 from pydsse.metering.cells import Source
 from pydsse.metering.readings import Layout
 from pydsse.progress import Progress, silent
@@ -35,11 +37,7 @@ def estimate_to_files(
     Estimates are written chunk by chunk, and no file appears until all are complete.
     """
     tables, bounds = tables or {}, Limits(*limits)
-    inputs = [
-        *(readings if isinstance(readings, list | tuple) else [readings]),
-        sensors,
-        _origin(feeder_or_model),
-    ]
+    inputs = _inputs(feeder_or_model, readings, sensors)
     files.check_outputs([*tables.values(), *([report] if report else [])], inputs, force)
     for table, out in tables.items():
         require_table(table)
@@ -75,7 +73,12 @@ def estimate_to_files(
     return summary
 
 
-def _origin(subject: Subject) -> storage.PathLike | None:
+def _inputs(
+    subject: Subject, readings: Source | Sequence[Source], sensors: Source | None
+) -> Iterator[object]:
+    yield from readings if isinstance(readings, list | tuple) else [readings]
+    yield sensors
     if isinstance(subject, Estimator):
-        return subject.path
-    return subject.script if isinstance(subject, Feeder) else subject
+        yield subject.path
+    elif isinstance(subject, Feeder | str | os.PathLike):
+        yield from files_of(subject)

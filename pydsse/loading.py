@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +51,17 @@ def load_feeder(feeder: str | os.PathLike[str]) -> Feeder:
 
 def as_feeder(feeder: Feeder | str | os.PathLike[str]) -> Feeder:
     return feeder if isinstance(feeder, Feeder) else load_feeder(feeder)
+
+
+def files_of(feeder: Feeder | str | os.PathLike[str]) -> Iterator[Path]:
+    """A feeder's script and all that it includes, or the files in a model's folder. A built-in has none."""
+    path = Path(feeder.script if isinstance(feeder, Feeder) else feeder).expanduser().absolute()
+    if path.is_file():
+        from pydsse.grid.engine import script_files
+
+        yield from script_files(str(path))
+    elif (path / "model.json").is_file():
+        yield from sorted(each for each in path.iterdir() if each.is_file())
 
 
 def _unmodelled(feeder: Feeder) -> tuple[str, ...]:

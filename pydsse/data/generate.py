@@ -2,6 +2,7 @@
 
 import shutil
 import warnings
+from itertools import chain
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from pydsse.data.simulation import Simulation
 from pydsse.data.synthetic import Wander
 from pydsse.errors import InputError, PydsseWarning
 from pydsse.grid.feeder import Feeder
-from pydsse.loading import as_feeder
+from pydsse.loading import as_feeder, files_of
 from pydsse.metering.cells import Source
 from pydsse.metering.degrade import check_gaps, draw_gaps, with_noise
 from pydsse.metering.measure import measure
@@ -68,6 +69,8 @@ def generate(
             raise InputError(message)
     limits.require(steps or 0, limits.STEPS, "steps")
     storage.check_folder_is_free("dataset", out, force)
+    if out is not None:
+        storage.check_not_input(out, chain([profiles, sensors], files_of(feeder)))
     feeder = as_feeder(feeder)
     if not feeder.devices:
         raise InputError(f"{feeder.name} has no loads, generators, PV or storage to vary")

@@ -41,12 +41,24 @@ def reopen_engine(feeder: Feeder) -> Iterator[Engine]:
         yield engine
 
 
+def script_files(script: str) -> list[Path]:
+    """A script and every file that it includes or takes data from. Nothing is run."""
+    with empty_engine(script) as engine:
+        reader = _reader(engine)
+    for _ in reader.read(Path(script)):
+        pass
+    return list(reader.files)
+
+
 def _commands(engine: Engine, script: str) -> Iterator[tuple[str, str]]:
     if script in builtin.NAMES:
         return ((command, script) for command in builtin.commands(script))
+    return _reader(engine).read(Path(script))
+
+
+def _reader(engine: Engine) -> ScriptReader:
     executive = engine.dss.Executive
-    known = [executive.Command(k) for k in range(1, executive.NumCommands() + 1)]
-    return ScriptReader(known).read(Path(script))
+    return ScriptReader([executive.Command(k) for k in range(1, executive.NumCommands() + 1)])
 
 
 def _settle(engine: Engine, script: str) -> None:

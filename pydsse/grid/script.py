@@ -43,10 +43,11 @@ class ScriptReader:
         self._meaning |= {name: name for name in names}
         self._variables: dict[str, str] = {}
         self._count = 0
+        self.files: dict[Path, None] = {}  # those read so far, scripts and data alike
 
     def read(self, path: Path) -> Iterator[tuple[str, str]]:
         """Yields each command, and where it stands."""
-        self._folder = path.parent
+        self._folder, self.files[path] = path.parent, None
         yield from self._read(path, ())
 
     def _read(self, path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
@@ -67,6 +68,7 @@ class ScriptReader:
                 self._folder = before if command == "redirect" else included.parent
             elif command in ("buscoords", "latlongcoords"):
                 if found := self._resolve(_argument(rest)):  # only the map needs it
+                    self.files[found] = None
                     yield f"{command} {_quoted(str(found))}", place
             elif command == "cd":
                 self._folder = self._resolve(_argument(rest)) or self._folder
@@ -108,6 +110,7 @@ class ScriptReader:
         for suffix in ("", *suffixes):
             found = self._resolve(name + suffix)
             if found and found.is_file():
+                self.files[found] = None
                 return found
         raise FeederError(f"{place}: there is no file {name!r} in {self._folder}")
 

@@ -27,16 +27,14 @@ def as_text(name: str) -> str:
 
 
 def check_outputs(outputs: Iterable[storage.PathLike], inputs: Iterable[object], force: bool) -> None:
-    """Refuses, before any work, an output that is taken, or that is an input or lies in an input's folder."""
-    read = [Path(each).expanduser().resolve() for each in inputs if isinstance(each, str | os.PathLike)]
+    """Refuses, before any work, an output that is taken or is an input. `inputs` is read only if one exists."""
+    outputs = list(outputs)
+    read = list(inputs) if any(map(os.path.exists, outputs)) else []
     written: set[Path] = set()
     for out in outputs:
-        path = Path(out).resolve()
-        if path.exists() and any(
-            each.exists() and (path.samefile(each) or each in path.parents) for each in read
-        ):
-            raise InputError(f"{out} is an input; choose another name")
-        if path in written:
+        if not Path(out).is_dir():
+            storage.check_not_input(out, read)
+        if (path := Path(out).resolve()) in written:
             raise InputError(f"{out} is given for two outputs")
         written.add(path)
         storage.check_file_is_free(out, force)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pydsse import storage
 from pydsse.errors import InputError
 from pydsse.grid.feeder import Feeder
+from pydsse.loading import files_of
 from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.measure import base_case, measure
 from pydsse.metering.sensors import default_sensors, sigma_texts
@@ -25,7 +26,7 @@ def write_starters(
         (readings, [("time", *channels.names), ("2000-01-01 00:00", *(f"{value:.6g}" for value in values))]),
     )
     tables = [(out, rows) for out, rows in wanted if out]
-    check_outputs([out for out, _ in tables], [feeder.script], force)
+    check_outputs([out for out, _ in tables], files_of(feeder), force)
     with ExitStack() as staging:
         for out, rows in tables:
             if not str(out).lower().endswith(".csv"):
