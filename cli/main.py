@@ -9,7 +9,7 @@ import typer
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 
-from . import bench, demo, estimate, evaluate, generate, inspect, train
+from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train
 from .output import say
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
@@ -20,6 +20,7 @@ for command in (
     train.train,
     evaluate.evaluate,
     estimate.estimate,
+    fleet.fleet,
     bench.bench,
 ):
     app.command()(command)

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -74,7 +74,7 @@ def train(
         data = pydsse.load_dataset(*paths)
         if not paths:
             say(f"Training on the newest dataset, {data.path}.")
-    history = {
+    history: dict[str, Any] = {
         "feeder": feeder,
         "readings": readings,
         "sensors": sensors,

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pydsse.estimation import estimate as estimate
     from pydsse.estimators.store import load_model as load_model
     from pydsse.evaluation.sweep import evaluate as evaluate
+    from pydsse.fleets.run import fleet as fleet
     from pydsse.grid.feeder import Feeder as Feeder
     from pydsse.job import estimate_to_files as estimate_to_files
     from pydsse.loading import load_feeder as load_feeder
@@ -32,6 +33,7 @@ _HOMES = {
     "estimation": ("estimate",),
     "estimators.store": ("load_model",),
     "evaluation.sweep": ("evaluate",),
+    "fleets.run": ("fleet",),
     "grid.feeder": ("Feeder",),
     "job": ("estimate_to_files",),
     "loading": ("load_feeder",),

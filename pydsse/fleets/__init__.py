@@ -1,0 +1,1 @@
+"""Many feeders at once, on dask.distributed."""

@@ -1,0 +1,162 @@
+"""What a worker does for one feeder. Doing it twice, or after a killed attempt, gives the same files."""
+
+import glob
+import hashlib
+import json
+import threading
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from pydsse import storage
+from pydsse.errors import InputError, PydsseError, PydsseWarning
+from pydsse.estimators.store import load_model
+from pydsse.fleets.manifest import Entry
+from pydsse.grid import builtin
+from pydsse.job import estimate_to_files
+from pydsse.loading import files_of
+from pydsse.metering.cells import existing_file
+from pydsse.metering.layout import Layout
+from pydsse.results.summary import Summary
+from pydsse.training.train import train
+
+MARKER = (
+    ".fleet"  # in the output folder. Only the client writes it, so a worker that sees it shares the folder
+)
+_ONE_AT_A_TIME = threading.Lock()  # warnings are caught for a whole process
+
+
+@dataclass(frozen=True)
+class Job:
+    """What the feeders have in common."""
+
+    out: Path
+    tables: tuple[str, ...]
+    reports: bool
+    limits: tuple[float, float]
+    layout: Layout
+    force: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: str  # estimated, unchanged, refused (bad input) or failed
+    summary: Summary | None = None
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Outcome":
+        text = str(error) if isinstance(error, PydsseError | OSError) else f"{type(error).__name__}: {error}"
+        return cls("refused" if isinstance(error, InputError) else "failed", error=" ".join(text.split()))
+
+
+def work(entry: Entry, job: Job) -> Outcome:
+    with _ONE_AT_A_TIME:
+        try:
+            return _estimated(entry, job)
+        except Exception as error:
+            return Outcome.of(error)
+
+
+def _estimated(entry: Entry, job: Job) -> Outcome:
+    if not (job.out / MARKER).is_file():
+        raise PydsseError(f"a worker cannot see {job.out}; every machine must have it at that path")
+    if not entry.feeder or not entry.readings:
+        raise InputError(f"its row gives no {'readings' if entry.feeder else 'feeder'}")
+    if entry.model and not (entry.history and entry.model.lower() in ("wls", "bayes")):
+        raise InputError(f"the model is wls or bayes, and needs a history; this row gives {entry.model!r}")
+    subject: str | Path = entry.feeder
+    if entry.feeder.lower() not in builtin.NAMES:
+        subject = _path(entry.home, entry.feeder)
+    readings = _files(entry.home, entry.readings, "readings")
+    history = _files(entry.home, entry.history, "history") if entry.history else []
+    sensors = existing_file(_path(entry.home, entry.sensors), "sensors") if entry.sensors else None
+    kind = entry.model.lower() or "bayes"
+
+    # These are taken before the files are used, so one that changes meanwhile is redone by the next run.
+    for_model = _digest(
+        [metadata.version("pydsse"), Path(subject).name.lower(), kind, asdict(job.layout)],
+        files_of(subject),
+        [sensors] if sensors else [],
+        history,
+    )
+    for_results = _digest([for_model, job.tables, job.reports, job.limits], readings)
+    folder = job.out / "feeders" / entry.folder
+    if not job.force and (earlier := _finished(folder, for_results)):
+        return earlier
+
+    notes: tuple[str, ...] = ()
+    with storage.staged_folder("result", folder, entry.folder, force=True) as staged:
+        if history:
+            model = job.out / "models" / entry.folder
+            options = {"feeder": subject, "readings": history, "sensors": sensors, "layout": job.layout}
+            subject, notes = model, _trained(model, kind, options, for_model, job.force)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            summary = estimate_to_files(
+                subject,
+                readings,
+                sensors,
+                tables={name.split(".")[0]: staged.path / name for name in job.tables},
+                report=staged.path / "report.html" if job.reports else None,
+                limits=job.limits,
+                layout=job.layout,
+            )
+        notes = tuple(dict.fromkeys(notes + _notes(caught)))
+        facts = {"inputs": for_results, "notes": notes, "summary": summary}
+        storage.write_manifest(staged.path, "result", facts, {})
+    return Outcome("estimated", summary, notes)
+
+
+def _finished(folder: Path, inputs: str) -> Outcome | None:
+    with suppress(InputError, KeyError):
+        manifest = storage.read_manifest(folder, "result")
+        if manifest["inputs"] == inputs:
+            for name in manifest["files"]:
+                storage.verified(folder, manifest, name)
+            return Outcome("unchanged", manifest["summary"], tuple(manifest["notes"]))
+    return None
+
+
+def _trained(folder: Path, kind: str, options: dict[str, Any], inputs: str, force: bool) -> tuple[str, ...]:
+    """Trains unless the model in `folder` has these inputs already, and returns the training's notes."""
+    stamp = folder / ".inputs"
+    with suppress(OSError, ValueError):
+        earlier, *notes = json.loads(stamp.read_text(encoding="utf-8"))
+        if earlier == inputs and not force:
+            load_model(folder)
+            return tuple(notes)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        train(model=kind, out=folder, force=True, **options)
+    stamp.write_text(json.dumps([inputs, *_notes(caught)]), encoding="utf-8")
+    return _notes(caught)
+
+
+def _notes(caught: list[warnings.WarningMessage]) -> tuple[str, ...]:
+    return tuple(str(each.message) for each in caught if each.category is PydsseWarning)
+
+
+def _path(home: Path, written: str) -> Path:
+    return home / Path(written.replace("\\", "/")).expanduser()
+
+
+def _files(home: Path, written: str, what: str) -> list[Path]:
+    """One file, or those that a pattern matches."""
+    path, pattern = _path(home, written), str(_path(Path(), written))
+    matches = [] if path.exists() else sorted(glob.glob(pattern, root_dir=home))  # noqa: PTH207
+    return [existing_file(home / each, what) for each in matches or [pattern]]
+
+
+def _digest(facts: object, *groups: Iterable[Path]) -> str:
+    """Of the files' names and contents, but not of their folders or times."""
+
+    def described(path: Path) -> tuple[str, str]:
+        with path.open("rb") as file:
+            return path.name, hashlib.file_digest(file, "sha256").hexdigest()
+
+    files = [list(map(described, group)) for group in groups]
+    return hashlib.sha256(json.dumps([facts, files], sort_keys=True).encode()).hexdigest()
