@@ -17,6 +17,7 @@ from pydsse.errors import InputError, PydsseError, PydsseWarning
 from pydsse.fleets.manifest import Entry
 from pydsse.fleets.work import Job, Outcome, work
 
+CONNECT_SECONDS = 10
 _LOOPBACK = "127.0.0.1"
 _LOCAL_SETTINGS = {
     **{f"distributed.{server}.http.routes": [] for server in ("scheduler", "worker")},
@@ -55,7 +56,7 @@ def _restore_environment(before: dict[str, str]) -> None:
 @contextmanager
 def remote_client(scheduler: str) -> Iterator[Client]:
     try:
-        client = Client(scheduler, set_as_default=False)
+        client = Client(scheduler, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"no dask scheduler answers at {scheduler}: {error}") from None
     with client:

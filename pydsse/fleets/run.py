@@ -49,17 +49,15 @@ def fleet(
         raise PydsseError("this needs dask: install pydsse with its extra, as pydsse[fleet]")
     from pydsse.fleets import cluster
 
+    if folder.is_dir() and any(folder.iterdir()) and not (folder / MARKER).is_file():
+        raise InputError(f"{folder} holds files that no fleet wrote; choose another --out")
     storage.check_not_input(folder / SUMMARY, [manifest])
     job = Job(
         folder.resolve(), tuple(sorted(tables)), reports, (bounds.low, bounds.high), layout or Layout(), force
     )
     finished = []
-    with (
-        _claimed(folder),
-        cluster.remote_client(scheduler)
-        if scheduler
-        else cluster.local_client(workers, len(entries)) as client,
-    ):
+    dask = cluster.remote_client(scheduler) if scheduler else cluster.local_client(workers, len(entries))
+    with dask as client, _claimed(folder):
         progress("feeders", 0, len(entries))
         for outcome in cluster.outcomes(client, entries, job):
             finished.append(outcome)
@@ -87,8 +85,6 @@ def _check_tables(names: Sequence[str]) -> None:
 def _claimed(folder: Path) -> Iterator[None]:
     import filelock
 
-    if folder.is_dir() and any(folder.iterdir()) and not (folder / MARKER).is_file():
-        raise InputError(f"{folder} holds files that no fleet wrote; choose another --out")
     storage.make_folder(folder)
     (folder / MARKER).touch()
     try:
