@@ -42,11 +42,11 @@ void estimate(const MeteringTables& tables, int threads, int64_t batch, int64_t 
         input<Complex>(at("free_mean")), input<Covariance>(at("free_covariance")), input<Noise>(at("noise")),
         input<double>(at("values")), input<double>(at("more_values")), input<double>(at("state")),
         input<Complex>(at("shift")), input<double>(at("slack")), input<double>(at("free_slack")),
-        complexes("voltages", m.nodes), complexes("free", m.free_count), complexes("power", devices), complexes("drawn", devices),
-        reals("change", 1), reals("misfit", 1), reals("expected", m.channel_count), reals("sigma", m.channel_count),
-        reals("score", m.channel_count), reals("latent", rank),
-        reals("v_sigma", m.nodes), reals("vang_sigma", m.nodes), reals("variance", m.channel_count),
-        reals("surprise", 1),
+        complexes("voltages", m.nodes), complexes("drawn", devices),
+        reals("change", 1), reals("misfit", 1), reals("score", m.channel_count),
+        reals("variance", m.channel_count), reals("expected", m.channel_count), reals("sigma", m.channel_count),
+        reals("latent", rank), reals("v_sigma", m.nodes), reals("vang_sigma", m.nodes), reals("surprise", 1),
+        complexes("free", m.free_count), complexes("power", devices),
         complexes("free_variance", m.free_count), complexes("power_variance", devices), reals("strain", 5 * devices)};
     if (batch) cpu::launch(args, threads);
 }

@@ -62,7 +62,12 @@ struct alignas(64) WidestLane {
 // Kept between calls: fresh pages would cost more than a small kernel.
 WidestLane* workspace(size_t lanes) {
     thread_local std::vector<WidestLane> memory;
-    if (memory.size() < lanes) memory.resize(lanes);
+    if (memory.size() < lanes) {
+        memory = std::vector<WidestLane>();
+        memory.reserve(lanes);
+        prefer_huge_pages(memory.data(), lanes * sizeof(WidestLane));
+        memory.resize(lanes);
+    }
     return memory.data();
 }
 

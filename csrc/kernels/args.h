@@ -226,11 +226,12 @@ struct EstimateArgs {
     const double* state;
     const Complex* shift;             // (batch, devices) added to the mean
     const double *slack, *free_slack;  // (batch, devices) and (batch, free) added variances
-    Complex *voltage, *free, *power, *drawn;
-    double *change, *misfit, *expected, *sigma, *score, *latent;
-    double *v_sigma, *vang_sigma, *variance;  // null skips these and the rest
+    Complex *voltage, *drawn;
+    double *change, *misfit, *score;
+    double* variance;  // null skips it and the rest
+    double *expected, *sigma, *latent, *v_sigma, *vang_sigma;
     double* surprise;  // how much further the readings moved the prior than they were expected to, in variance
-    Complex *free_variance, *power_variance;
+    Complex *free, *power, *free_variance, *power_variance;
     double* strain;  // (5, devices, batch): the gradient of the evidence by a device's prior mean, and its covariance
 };
 

@@ -23,12 +23,15 @@ struct DevicePoint {
     Cx<L> next, force;             // the new set point, and the pull that moves it off its prior
 };
 
+inline int32_t flag_lanes(const Elimination& e) { return (e.size + e.links) / 8 + 1; }
+
 inline int64_t scratch(const EstimateArgs& a) {
     const Circuit& c = a.circuit;
     const int64_t unknowns = c.pattern.size + 1, columns = a.rank + 1;
     return (a.state ? 2 * int64_t{factor_count(c.pattern)} : 0) + weight_scratch(c.controls, a.state) +
            16 * (unknowns + c.pattern.links + a.metering.max_degree) + unknowns * (4 * columns + 4) + columns * (columns + 3) +
-           12 * int64_t{c.branch_count} + 13 * int64_t{c.device_count} + 2 * a.metering.lever_count + 3 * a.metering.free_count;
+           12 * int64_t{c.branch_count} + 13 * int64_t{c.device_count} + 2 * a.metering.lever_count + 3 * a.metering.free_count +
+           a.metering.channel_count + flag_lanes(c.pattern);
 }
 
 template <class Tile>
@@ -44,8 +47,12 @@ class Estimation {
         free_slack = a.free_slack ? t.load(a.free_slack, m.free_count) : nullptr;
         take(x, unknowns), take(power, c.device_count), take(devices, c.device_count), take(branches, c.branch_count);
         take(levers, m.lever_count), take(gram, columns * columns), take(z, columns), take(by_latent, columns);
-        system = {c.pattern, columns, nullptr, nullptr};
+        system = {c.pattern, columns, c.matrix, nullptr, reinterpret_cast<bool*>(t.template array<L>(flag_lanes(c.pattern))), nullptr};
         take(system.blocks, c.pattern.size + c.pattern.links), take(system.sides, unknowns * columns);
+        take(values, m.channel_count);
+        for (int64_t k = 0; k < m.channel_count; ++k) {
+            values[k] = t.get(k < a.given_channels ? a.values + k * a.stride : a.more_values + (k - a.given_channels) * a.batch);
+        }
     }
 
     // Gauss-Newton. A finished lane stays at its last point, and so repeats its last step.
@@ -74,11 +81,6 @@ class Estimation {
     PYDSSE_INLINE const Pair<L>& solution(int32_t unknown) const { return system.side(unknown)[0]; }
     PYDSSE_INLINE const Complex* factors_of(int32_t d) const { return a.factors + int64_t{d} * a.rank; }
     PYDSSE_INLINE Cx<L> mean_of(int32_t d) const { return shift ? shift[d] + a.mean[d] : spread<L>(a.mean[d]); }
-
-    PYDSSE_INLINE L reading(int32_t channel) const {
-        const int64_t more = channel - a.given_channels;
-        return t.get(more < 0 ? a.values + channel * a.stride : a.more_values + more * a.batch);
-    }
 
     PYDSSE_INLINE Conditioned<L> conditioned(int32_t d) const {
         const L more = slack ? slack[d] : L{};
@@ -114,7 +116,7 @@ class Estimation {
         Cx<L> weight{}, offset{}, mean = mean_of(d);
         for (int32_t k = from.reading; k < to.reading; ++k) {
             const DeviceReading& r = m.device_readings[k];
-            const L value = reading(r.channel), slope = sensitivity(r);
+            const L value = values[r.channel], slope = sensitivity(r);
             const L pull = slope / variance_of(a.noise[r.channel], value, slope * part_of(power[d], r.part));
             part_of(weight, r.part) += value == value ? pull * slope : L{};
             part_of(offset, r.part) += value == value ? pull * (value - slope * part_of(mean, r.part)) : L{};
@@ -170,6 +172,7 @@ class Estimation {
             const Response<L> r = response(c.laws[b.law], squared_per_unit(b, across[k]));
             branches[k].carried = admittance(b, power[b.device], r.gain) * across[k] + b.nominal * (x[b.from] - x[b.to] - across[k]);
         }
+        follow_source();
 
         // Taken once, here: a later point holds the tap's change, which a stiff regulator reads as kiloamperes.
         for (int32_t k = 0; k < m.lever_count; ++k) {
@@ -179,6 +182,26 @@ class Estimation {
             const L slope = w.order > 0 ? L{} + 1.0 : w.order == -1 ? -weight * weight : -2.0 * weight * root(weight);
             levers[k] = scaled(lever.value * x[lever.column], slope);
         }
+    }
+
+    // Scales the whole point to the metered voltages, which saves a step wherever the source wanders.
+    void follow_source() {
+        for (int32_t k = 0; k < c.injection_count; ++k) {
+            if (c.injections[k].fixed.re != 0 || c.injections[k].fixed.im != 0) return;  // the network would not scale
+        }
+        L pull{}, precision{};
+        for (int32_t k = 0; k < m.reading_count; ++k) {
+            const Reading& r = m.readings[k];
+            if (r.a >= m.nodes || r.kind == Reading::degrees || r.kind >= Reading::kilowatts) continue;
+            const L value = values[r.channel], expected = linearise(r, x, value).value, off = value - expected;
+            const auto credible = off * off < 0.02 * expected * expected;
+            const L weighted = credible ? expected / variance_of(a.noise[r.channel], value, expected) : L{};
+            pull += credible ? weighted * off : L{}, precision += weighted * expected;
+        }
+        const L variance = free_covariance(0).a, by = 1.0 + variance * pull / (1.0 + variance * precision);
+        for (int32_t k = 0; k < c.pattern.size; ++k) x[k] = scaled(x[k], by);
+        x[m.nodes].re += by - 1.0;
+        for (int32_t k = 0; k < c.branch_count; ++k) branches[k].carried = scaled(branches[k].carried, by);
     }
 
     void stamp(int32_t d) {
@@ -221,7 +244,7 @@ class Estimation {
     // The network's own equations are linear and hold at every point, so only what the devices draw is
     // out of balance. Y is never multiplied by V, which a switch would turn into round-off.
     void assemble() {
-        system.reset(c.matrix);
+        system.reset();
         reset_gram();
         for (int32_t k = 0; k < c.term_count && a.state; ++k) {
             system.add_to_jacobian(c.terms[k].index, multiplying_by(scaled(c.terms[k].value, weights[c.terms[k].weight])));
@@ -234,7 +257,7 @@ class Estimation {
         for (int32_t d = 0; d < c.device_count; ++d) stamp(d);
         for (int32_t k = 0; k < m.reading_count; ++k) {
             const Reading& r = m.readings[k];
-            const L value = reading(r.channel);
+            const L value = values[r.channel];
             if (all(value != value)) continue;
             const Linearised<L> h = linearise(r, x, value);
             const L weight = value == value ? 1.0 / variance_of(a.noise[r.channel], value, h.value) : L{};
@@ -290,9 +313,10 @@ class Estimation {
     PYDSSE_INLINE void report_reading(int32_t channel, L value, L variance, L expected) {
         const L residual = value == value ? value - expected : L{}, weight = value == value ? 1.0 / variance : L{};
         misfit += residual * residual * weight;
+        t.put(a.score + channel * a.batch, value == value ? residual * weight * root(variance + a.noise[channel].typical) : L{});
+        if (!a.variance) return;
         t.put(a.expected + channel * a.batch, expected);
         t.put(a.sigma + channel * a.batch, root(variance));
-        t.put(a.score + channel * a.batch, value == value ? residual * weight * root(variance + a.noise[channel].typical) : L{});
     }
 
     // The covariance between two unknowns, once report_variances() has prepared the system.
@@ -304,7 +328,7 @@ class Estimation {
 
     PYDSSE_INLINE void report_variance(int32_t channel, L variance) {
         t.put(a.variance + channel * a.batch, variance);
-        const L value = reading(channel), sigma = t.get(a.sigma + channel * a.batch), share = variance / (sigma * sigma);
+        const L value = values[channel], sigma = t.get(a.sigma + channel * a.batch), share = variance / (sigma * sigma);
         leverage += value == value ? (share < 1.0 ? share : L{} + 1.0) : L{};
     }
 
@@ -384,7 +408,7 @@ class Estimation {
         const L moved = misfit;
         for (int32_t k = 0; k < m.reading_count; ++k) {
             const Reading& r = m.readings[k];
-            const L value = reading(r.channel);
+            const L value = values[r.channel];
             const Linearised<L> h = linearise(r, x, value);
             const L expected = h.value + dot(h.gradient[0], solution(r.a).x) + dot(h.gradient[1], solution(r.b).x);
             report_reading(r.channel, value, variance_of(a.noise[r.channel], value, h.value), expected);
@@ -392,15 +416,14 @@ class Estimation {
         for (int32_t d = 0; d < c.device_count; ++d) {
             for (int32_t k = m.devices[d].reading; k < m.devices[d + 1].reading; ++k) {
                 const DeviceReading& r = m.device_readings[k];
-                const L value = reading(r.channel), slope = sensitivity(r);
+                const L value = values[r.channel], slope = sensitivity(r);
                 const L variance = variance_of(a.noise[r.channel], value, slope * part_of(power[d], r.part));
                 report_reading(r.channel, value, variance, slope * part_of(devices[d].next, r.part));
             }
             power[d] = devices[d].next;
         }
         t.put(a.misfit, misfit);
-        t.store(a.latent, z, a.rank);
-        t.store(a.power, power, c.device_count);
+        if (a.variance) t.store(a.latent, z, a.rank), t.store(a.power, power, c.device_count);
         for (int32_t d = 0; d < c.device_count; ++d) {
             power[d] = Cx<L>{};
             for (int32_t k = m.devices[d].branch; k < m.devices[d + 1].branch; ++k) {
@@ -411,7 +434,7 @@ class Estimation {
         if (a.variance) report_variances(moved);
         for (int32_t k = 0; k < m.nodes + m.free_count; ++k) x[k] = x[k] + solution(k).x;
         t.store(a.voltage, x, m.nodes);
-        t.store(a.free, x + m.nodes, m.free_count);
+        if (a.variance) t.store(a.free, x + m.nodes, m.free_count);
     }
 
     Tile& t;
@@ -420,7 +443,7 @@ class Estimation {
     const Metering m;
     const int32_t columns;  // the step itself, then its derivative by each shared factor
     Saddle<L> system;
-    L *weights, *slack, *free_slack, *gram, *z, misfit{}, leverage{};
+    L *values, *weights, *slack, *free_slack, *gram, *z, misfit{}, leverage{};
     Cx<L> *shift, *x, *power, *levers, *by_latent;
     DevicePoint<L>* devices;
     BranchPoint<L>* branches;

@@ -132,35 +132,42 @@ template <class L>
 struct Saddle {
     Elimination e;
     int32_t columns;
+    const Complex* matrix;  // J before anything is added, in the slots of L D U
     Block<L>* blocks;
+    bool* written;
     Pair<L>* sides;  // (unknowns + 1, columns); the last row takes what falls on the ground
+
+    // A block is written on first use. The blocks of a large feeder outgrow the cache, and this saves a pass over them.
+    PYDSSE_INLINE Block<L>& at(int32_t slot) const {
+        if (written[slot]) return blocks[slot];
+        Block<L>& block = blocks[slot];
+        block.set(0, 0, Square<L>{}), block.set(2, 2, Square<L>{});
+        block.set(2, 0, multiplying_by(spread<L>(matrix[slot])));
+        block.set(0, 2, slot < e.size ? Square<L>{} : multiplying_by(conj(spread<L>(matrix[slot + e.links]))));
+        written[slot] = true;
+        return block;
+    }
 
     PYDSSE_INLINE Pair<L>* side(int32_t unknown) const { return sides + int64_t{unknown} * columns; }
     PYDSSE_INLINE bool is_upper(int32_t slot) const { return slot >= e.size + e.links; }
 
     PYDSSE_INLINE void add_to_jacobian(int32_t slot, const Square<L>& value) const {
-        if (is_upper(slot)) return blocks[slot - e.links].add(0, 2, transposed(value));
-        blocks[slot].add(2, 0, value);
+        if (is_upper(slot)) return at(slot - e.links).add(0, 2, transposed(value));
+        at(slot).add(2, 0, value);
     }
 
-    // For H'WH (at = 0) and -S (at = 2). Callers give both of a symmetric pair.
-    PYDSSE_INLINE void add_symmetric(int32_t slot, int at, const Square<L>& value) const {
-        if (slot >= 0 && !is_upper(slot)) blocks[slot].add(at, at, value);
+    // For H'WH (corner 0) and -S (corner 2). Callers give both of a symmetric pair.
+    PYDSSE_INLINE void add_symmetric(int32_t slot, int corner, const Square<L>& value) const {
+        if (slot >= 0 && !is_upper(slot)) at(slot).add(corner, corner, value);
     }
 
-    PYDSSE_INLINE Square<L> symmetric(int32_t slot, int at) const {
+    PYDSSE_INLINE Square<L> symmetric(int32_t slot, int corner) const {
         if (slot < 0) return Square<L>{};
-        return is_upper(slot) ? transposed(blocks[slot - e.links].part(at, at)) : blocks[slot].part(at, at);
+        return is_upper(slot) ? transposed(blocks[slot - e.links].part(corner, corner)) : blocks[slot].part(corner, corner);
     }
 
-    // J = the complex matrix whose entries stand in the slots of L D U, and all else zero.
-    void reset(const Complex* matrix) const {
-        for (int32_t slot = 0; slot < e.size + e.links; ++slot) {
-            Block<L> block{};
-            block.set(2, 0, multiplying_by(spread<L>(matrix[slot])));
-            if (slot >= e.size) block.set(0, 2, multiplying_by(conj(spread<L>(matrix[slot + e.links]))));
-            blocks[slot] = block;
-        }
+    void reset() const {
+        for (int32_t slot = 0; slot < e.size + e.links; ++slot) written[slot] = false;
         for (int64_t k = 0; k < int64_t{e.size + 1} * columns; ++k) sides[k] = Pair<L>{};
     }
 
@@ -171,7 +178,8 @@ struct Saddle {
             const int32_t begin = e.start[k], degree = e.start[k + 1] - begin;
             Block<L>* links = blocks + e.size + begin;
             Pair<L>* own = side(e.node[k]);
-            blocks[k] = inverted(blocks[k]);
+            blocks[k] = inverted(at(k));
+            for (int32_t p = 0; p < degree; ++p) at(e.size + begin + p);
             for (int32_t p = degree - 1; p >= 0; --p) {
                 Block<L> lower{};
                 subtract_product<false, false>(lower, links[p], blocks[k]);
@@ -180,8 +188,8 @@ struct Saddle {
                 Block<L> negated;
                 PYDSSE_UNROLL
                 for (int i = 0; i < 16; ++i) negated.m[i / 4][i % 4] = -lower.m[i / 4][i % 4];
-                for (int32_t q = 0; q < p; ++q) subtract_product<false, true>(blocks[targets[p * degree + q]], negated, links[q]);
-                subtract_product<false, true, true>(blocks[targets[p * degree + p]], negated, links[p]);
+                for (int32_t q = 0; q < p; ++q) subtract_product<false, true>(at(targets[p * degree + q]), negated, links[q]);
+                subtract_product<false, true, true>(at(targets[p * degree + p]), negated, links[p]);
                 links[p] = lower;
             }
             targets += degree * degree;

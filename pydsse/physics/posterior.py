@@ -1,6 +1,7 @@
 """The native estimator, on NumPy arrays. csrc/kernels/args.h describes each table."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
@@ -44,31 +45,37 @@ class Snapshot:
 
 
 @dataclass
-class Posterior:
-    """Each array has a row a step. Variances are of the real and of the imaginary part."""
+class Solution:
+    """Each array has a row a step."""
 
     voltages: np.ndarray
-    free: np.ndarray
-    power: np.ndarray  # set points
     drawn: np.ndarray
     change: np.ndarray  # the last step, per unit
     misfit: np.ndarray  # chi-square, the prior's share included
-    latent: np.ndarray
-    expected: np.ndarray  # by channel, as are the next three
-    sigma: np.ndarray
-    score: np.ndarray
-    variance: np.ndarray | None = None
-    surprise: np.ndarray | None = None  # about 1 where the prior is as wide as it should be
-    v_sigma: np.ndarray | None = None
-    vang_sigma: np.ndarray | None = None
-    free_variance: np.ndarray | None = None
-    power_variance: np.ndarray | None = None
-    strain: np.ndarray | None = None  # (steps, devices, 5)
+    score: np.ndarray  # by channel: its residual, in sigmas of a prediction from all the others
 
-    def replace_rows(self, rows: np.ndarray, other: "Posterior") -> None:
-        for field in fields(self):
-            if (array := getattr(self, field.name)) is not None:
-                array[rows] = getattr(other, field.name)
+    def replace_rows(self, rows: np.ndarray, other: Self) -> None:
+        for name, array in vars(self).items():
+            if array is not None:
+                array[rows] = getattr(other, name)
+
+
+@dataclass
+class Posterior(Solution):
+    """Complex variances are those of the real and of the imaginary part."""
+
+    expected: np.ndarray  # by channel, as are the next two
+    variance: np.ndarray
+    sigma: np.ndarray  # of the reading's noise
+    latent: np.ndarray
+    power: np.ndarray  # set points
+    power_variance: np.ndarray
+    free: np.ndarray
+    free_variance: np.ndarray
+    v_sigma: np.ndarray
+    vang_sigma: np.ndarray
+    surprise: np.ndarray  # about 1 where the prior is as wide as it should be
+    strain: np.ndarray | None = None  # (steps, devices, 5)
 
 
 class Conditioner:
@@ -91,16 +98,23 @@ class Conditioner:
             Solver(circuit, root).native, network, nodes, free, readings, device_readings, variable_of_control
         )
 
-    def __call__(
-        self,
-        prior: Gaussian,
-        given: Snapshot,
-        tolerance: float,
-        variances: bool = False,
-        strain: bool = False,
-    ) -> Posterior:
+    def solution(self, prior: Gaussian, given: Snapshot, tolerance: float) -> Solution:
+        return Solution(**self._filled(prior, given, tolerance, {}))
+
+    def posterior(self, prior: Gaussian, given: Snapshot, tolerance: float, strain: bool = False) -> Posterior:
+        steps, devices = len(given.values), self._devices
+        out = _by_step(steps, complex, free=self._free, free_variance=self._free, power=devices, power_variance=devices)
+        out |= _by_step(steps, float, latent=prior.factors.shape[1], v_sigma=self._nodes, vang_sigma=self._nodes)
+        out |= {name: np.empty((self._channels, steps)).T for name in ("expected", "sigma", "variance")}
+        out["surprise"] = np.empty(steps)
+        if strain:
+            out["strain"] = np.empty((5, devices, steps)).T
+        return Posterior(**self._filled(prior, given, tolerance, out))
+
+    def _filled(self, prior: Gaussian, given: Snapshot, tolerance: float, out: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """`out` and the arrays of a Solution."""
         (steps, columns), rank = given.values.shape, prior.factors.shape[1]
-        nodes, free, devices, channels = self._nodes, self._free, self._devices, self._channels
+        free, devices, channels = self._free, self._devices, self._channels
         values = given.values
         if values.dtype != np.float64 or values.strides[0] != 8 or values.strides[1] % 8:
             values = np.asfortranarray(values, np.float64)
@@ -126,23 +140,8 @@ class Conditioner:
                     )
                 arrays[name] = np.ascontiguousarray(array, kind)
 
-        def by_step(kind: type, **widths: int) -> dict[str, np.ndarray]:
-            return {name: np.empty((steps, width), kind) for name, width in widths.items()}
-
-        out = by_step(complex, voltages=nodes, free=free, power=devices, drawn=devices) | by_step(
-            float, latent=rank
-        )
-        out |= {name: np.empty(steps) for name in ("change", "misfit", *["surprise"] * variances)}
-        out |= {
-            name: np.empty((channels, steps)).T
-            for name in ("expected", "sigma", "score", *["variance"] * variances)
-        }
-        if variances:
-            out |= by_step(float, v_sigma=nodes, vang_sigma=nodes) | by_step(
-                complex, free_variance=free, power_variance=devices
-            )
-        if variances and strain:
-            out["strain"] = np.empty((5, devices, steps)).T
+        out |= _by_step(steps, complex, voltages=self._nodes, drawn=devices)
+        out |= {"change": np.empty(steps), "misfit": np.empty(steps), "score": np.empty((channels, steps)).T}
         addresses = {name: address(array) for name, array in (arrays | out).items()}
         self._native.estimate(
             threads(),
@@ -155,4 +154,8 @@ class Conditioner:
             MAX_ITERATIONS,
             addresses,
         )
-        return Posterior(**out)
+        return out
+
+
+def _by_step(steps: int, kind: type, **widths: int) -> dict[str, np.ndarray]:
+    return {name: np.empty((steps, width), kind) for name, width in widths.items()}

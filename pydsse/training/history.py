@@ -81,7 +81,7 @@ class History:
 
     def solve(self, prior: Prior, rows: np.ndarray | slice) -> Posterior:
         problem, given = self.given(prior, rows)
-        return problem.solve(given, variances=True)
+        return problem.posterior(given)
 
     def clean(self, prior: Prior, enough: float) -> float:
         """Drops the readings that the safeguards reject, if a trial finds enough. Returns their share."""

@@ -102,7 +102,6 @@ def _sightings(history: History, prior: Prior) -> tuple[np.ndarray, np.ndarray]:
         ),
         np.s_[:],
     )
-    assert found.power_variance is not None
     power, variance = (
         each.view(np.float64).reshape(len(each), -1, 2)
         for each in (found.power - prior.mean, found.power_variance)

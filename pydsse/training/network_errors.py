@@ -34,7 +34,7 @@ def learn_network(history: History, prior: Prior, hidden: np.ndarray) -> Prior:
     for turn in range(MAX_ROUNDS):
         probing = replace(prior, free_variance=np.maximum(prior.free_variance, candidates * PROBE**2))
         problem, given = history.given(probing, history.few)
-        found = problem.solve(given, variances=True, strain=turn == 0 and hidden.any())
+        found = problem.posterior(given, strain=turn == 0 and bool(hidden.any()))
         if found.strain is not None:
             prior = rescale_hidden(prior, hidden, found)
         mean, spread, strength = _evidence(history, probing, given, found)
@@ -88,7 +88,6 @@ def _evidence(
     Dividing the prior out of a posterior leaves what the readings alone say. Its scatter gives the
     spread directly, where expectation-maximisation would crawl towards zero.
     """
-    assert found.free_variance is not None
     good, rows, turn = found.change < FAILED_STEP, history.free, np.exp(1j * prior.turn)
     moved = found.free[good].copy()
     moved[:, 0] += 1 - turn
@@ -156,7 +155,6 @@ def _with_model_error(
     history: History, prior: Prior, problem: Problem, given: Snapshot, found: Posterior
 ) -> Prior:
     """Wrong impedances show as lasting offsets of the voltage readings, and understated noise as scatter."""
-    assert found.variance is not None
     channels, count = history.sensors.channels, history.values.shape[1]
     network = np.flatnonzero((history.wiring.device < 0) & ~problem.is_control)
     noise = found.sigma[:, network] ** 2

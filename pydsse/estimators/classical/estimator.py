@@ -15,7 +15,7 @@ from pydsse.estimators.classical.safeguards import Safeguards, Suspects
 from pydsse.estimators.classical.wiring import SOURCE_VARIABLES, Wiring
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
-from pydsse.physics.posterior import Posterior, Snapshot
+from pydsse.physics.posterior import Posterior, Snapshot, Solution
 
 MOST_SURPRISE = 3.0
 FACTOR_DOUBT = 0.035  # the variance that each of many learned factors adds, by fitting the history too well
@@ -60,17 +60,20 @@ class ClassicalEstimator(Estimator):
             in_doubt = given.free_slack is not None and bool(given.free_slack.any())
             found = problem.solve_with_error_bars(given) if uncertainty or in_doubt else problem.solve(given)
             suspects = safeguards.review(given, found)
-            state = self._settled_controls(problem, given, found) if in_doubt else np.array(known.state[rows])
-            estimate = self._estimate(problem, readings.time[rows], given, found, state, uncertainty)
+            state = np.array(known.state[rows])
+            if in_doubt and isinstance(found, Posterior):
+                state = self._settled_controls(problem, given, found)
+            estimate = self._estimate(problem, readings.time[rows], given, found, state)
+            if uncertainty and isinstance(found, Posterior):
+                estimate = self._with_sigmas(estimate, found)
             yield dataclasses.replace(estimate, suspects=_suspect_table(readings, rows, suspects, known))
 
     def _settled_controls(self, problem: Problem, given: Snapshot, found: Posterior) -> np.ndarray:
         """Moves each doubtful control to its likeliest position, and solves again from there."""
-        assert given.state is not None and given.free_slack is not None and found.free_variance is not None
+        assert given.state is not None and given.free_slack is not None
         which, controls = problem.wiring.doubtful, np.s_[:, SOURCE_VARIABLES:]
-        steps = np.where(self._travel.is_tap, 1, self._travel.highest)[
-            which
-        ]  # a bank's variable moves all its steps
+        # A bank's variable moves all its steps.
+        steps = np.where(self._travel.is_tap, 1, self._travel.highest)[which]
         estimate = np.nan_to_num(found.free[controls].real) * steps + given.state[:, which]
         variance = np.nan_to_num(found.free_variance[controls].real).clip(0) * steps**2
         position, left = self._travel.settle(estimate, variance, which)
@@ -93,32 +96,17 @@ class ClassicalEstimator(Estimator):
         found.replace_rows(rows, problem.solve_with_error_bars(given[rows]))
         return state
 
-    def _estimate(
-        self,
-        problem: Problem,
-        time: pd.DatetimeIndex,
-        given: Snapshot,
-        found: Posterior,
-        state: np.ndarray,
-        uncertainty: bool,
-    ) -> Estimate:
-        feeder, prior = self.feeder, self.prior
+    def _estimate(self, problem: Problem, time: pd.DatetimeIndex, given: Snapshot, found: Solution, state: np.ndarray) -> Estimate:
         count = given.values.shape[1] - np.isnan(given.values).sum(axis=1)
         used = np.maximum(count - (~np.isnan(given.values[:, problem.is_control])).sum(axis=1), 1)
         fit = found.misfit / used
         code = np.where(count == 0, NO_READINGS, np.where(fit > 2 + 8 * np.sqrt(2 / used), POOR_FIT, OK))
         failed = ~(found.change < FAILED_STEP)
         code[failed], found.voltages[failed], found.drawn[failed] = FAILED, np.nan, np.nan
-        estimate = Estimate(feeder, time, found.voltages, code, state, power=found.drawn, fit=fit)
-        if not uncertainty:
-            return estimate
+        return Estimate(self.feeder, time, found.voltages, code, state, power=found.drawn, fit=fit)
 
-        assert (
-            found.v_sigma is not None
-            and found.vang_sigma is not None
-            and found.variance is not None
-            and found.power_variance is not None
-        )
+    def _with_sigmas(self, estimate: Estimate, found: Posterior) -> Estimate:
+        feeder, prior = self.feeder, self.prior
         first, second = feeder.floating_pairs.T
         v_ll_sigma = np.sqrt(found.variance[:, found.variance.shape[1] - len(first) :].clip(0))
         loading = (
@@ -138,7 +126,7 @@ class ClassicalEstimator(Estimator):
             sigma *= widening
             if error.any():
                 sigma[:] = np.sqrt(sigma**2 + (loading * (unit * error)) ** 2)
-            sigma[failed] = np.nan
+            sigma[estimate.code == FAILED] = np.nan
         p_sigma, q_sigma = (
             np.sqrt(part.clip(0)) * feeder.live_devices
             for part in (found.power_variance.real, found.power_variance.imag)

@@ -11,7 +11,7 @@ from pydsse.estimators.classical.prior import Prior, turned
 from pydsse.estimators.classical.wiring import SOURCE_VARIABLES, Wiring, regulator_table
 from pydsse.metering.channels import ANGLES, Channels
 from pydsse.metering.sensors import Sensors
-from pydsse.physics.posterior import Gaussian, Posterior, Snapshot
+from pydsse.physics.posterior import Gaussian, Posterior, Snapshot, Solution
 
 EXACT = 1e-5  # of a channel's scale: the least sigma, which keeps exact readings that repeat each other apart
 # What a Gauss-Newton step leaves is about its square. Exact readings deserve a further step.
@@ -93,29 +93,31 @@ class Problem:
             )
         return given
 
-    def solve(self, given: Snapshot, variances: bool = False, strain: bool = False) -> Posterior:
-        return self.wiring.condition(self.gaussian, given, self.tolerance, variances, strain)
+    def solve(self, given: Snapshot) -> Solution:
+        return self.wiring.conditioner.solution(self.gaussian, given, self.tolerance)
+
+    def posterior(self, given: Snapshot, strain: bool = False) -> Posterior:
+        return self.wiring.conditioner.posterior(self.gaussian, given, self.tolerance, strain)
 
     def solve_with_error_bars(self, given: Snapshot) -> Posterior:
         """Independent loads' errors cancel, and real ones do not. So the bars count the correlation even where the estimate does not."""
         gaussian = self.gaussian
         if self.prior.independent:  # the loads' own variances already hold a part of what the factors add
             gaussian = replace(gaussian, factors=0.85 * self.prior.factors, ignores_factors=True)
-        return self.wiring.condition(gaussian, given, self.tolerance, variances=True)
+        return self.wiring.conditioner.posterior(gaussian, given, self.tolerance)
 
     def _probe(self, values: np.ndarray, slack: np.ndarray | None = None) -> Posterior:
         given = Snapshot(values[None], np.full((1, self.wiring.more_channels), np.nan))
         given.slack = None if slack is None else slack[None]
         controls = self.prior.free_variance[SOURCE_VARIABLES:, 0][self.wiring.doubtful]
         given.free_slack = np.pad(controls, (SOURCE_VARIABLES, 0))[None]
-        return self.solve(given, variances=True)
+        return self.posterior(given)
 
     @cached_property
     def usual(self) -> tuple[np.ndarray, np.ndarray]:
         """Each channel's mean and standard deviation under the prior alone."""
         count = len(self.scale)
         blind = self._probe(np.full(count, np.nan))
-        assert blind.variance is not None
         return np.nan_to_num(blind.expected[0, :count]), np.sqrt(
             np.nan_to_num(blind.variance[0, :count]).clip(0)
         )
@@ -123,7 +125,6 @@ class Problem:
     def prediction_variance(self, slack: np.ndarray | None = None) -> np.ndarray:
         """How well all the other readings predict each one."""
         count, full = len(self.scale), self._probe(self.usual[0], slack)
-        assert full.variance is not None
         declared = full.sigma[0, :count] ** 2
         return np.nan_to_num(declared / redundancy(full.variance[0, :count], declared) - declared)
 

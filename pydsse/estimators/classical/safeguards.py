@@ -14,10 +14,10 @@ import numpy as np
 from pydsse.estimators.classical.problem import FAILED_STEP, Problem, redundancy
 from pydsse.metering.channels import ANGLES
 from pydsse.metering.measure import wrapped
-from pydsse.physics.posterior import Posterior, Snapshot
+from pydsse.physics.posterior import Posterior, Snapshot, Solution
 
 FALSE_ALARMS = 0.02  # the share of clean steps that get a second look
-HEAVY_TAIL = 8.0  # sigmas that a load may stray from its prior without one
+HEAVY_TAIL = 8.0  # sigmas that a load may stray from its prior without one, among a few hundred readings
 BLOCK = 64  # steps over which a voltage meter's bias is judged
 MAX_PASSES = 16
 EVENT_SPREADS = (
@@ -46,11 +46,13 @@ class Safeguards:
         self._device, self._count = problem.wiring.device, len(channels)
         self._is_local, self._is_angle = self._device >= 0, channels.of(*ANGLES)
         self._limit = float(np.sqrt(2 * np.log(max(self._count, 50) / FALSE_ALARMS / 5)))
+        # Loads have exponential tails, so the largest of many grows faster than that of Gaussian noise.
+        self._tail = np.where(self._is_local, max(self._limit**2 / 15, 1), 1)
         self._size = problem.prior.size
         self._group = np.where(self._is_local, self._device, len(self._size) + np.arange(self._count))
         self._metered = max(len(np.unique(self._device[self._is_local])), 1)
 
-    def review(self, given: Snapshot, found: Posterior, blocks: bool = True) -> Suspects:
+    def review(self, given: Snapshot, found: Solution, blocks: bool = True) -> Suspects:
         """Mends `given` and `found` where they need it. Steps inform each other only within a BLOCK."""
         values, alarms = given.values, self._alarms(given.values, found)
         score = found.score.copy(order="F") if alarms.any() else found.score
@@ -65,7 +67,7 @@ class Safeguards:
     def _mend(
         self,
         given: Snapshot,
-        found: Posterior,
+        found: Solution,
         score: np.ndarray,
         rows: np.ndarray,
         biased: np.ndarray | None,
@@ -85,7 +87,7 @@ class Safeguards:
         active = np.arange(len(rows))
         for turn in range(MAX_PASSES):
             part.values = np.where(rejected, np.nan, values)
-            latest = self._problem.solve(part[active], variances=True, strain=True)
+            latest = self._problem.posterior(part[active], strain=True)
             expected[active], sigmas[active], precision = self._left_out(
                 values[active], rejected[active], latest
             )
@@ -124,12 +126,8 @@ class Safeguards:
             if not len(active := active[changed]):
                 break
 
-        found.replace_rows(
-            rows,
-            self._problem.solve(part)
-            if found.variance is None
-            else self._problem.solve_with_error_bars(part),
-        )
+        solve = self._problem.solve_with_error_bars if isinstance(found, Posterior) else self._problem.solve
+        found.replace_rows(rows, solve(part))
         given.values = given.values.copy(order="F")
         given.values[rows] = part.values
         given.slack = np.zeros((len(given.values), len(self._size)))
@@ -137,19 +135,16 @@ class Safeguards:
         step, channel = np.nonzero(rejected)
         return Suspects(rows[step], channel, expected[step, channel], sigmas[step, channel])
 
-    def _alarms(self, values: np.ndarray, found: Posterior) -> np.ndarray:
+    def _alarms(self, values: np.ndarray, found: Solution) -> np.ndarray:
         alarms, score = ~(found.change < FAILED_STEP), found.score[:, : self._count]
-        for k in np.flatnonzero(
-            np.fmax(np.fmax.reduce(score, initial=0), -np.fmin.reduce(score, initial=0)) > self._limit
-        ):
-            size = np.abs(score[:, k])
-            tolerated = (
-                self._is_local[k] & (size < HEAVY_TAIL) & (values[:, k] * self._problem.usual[0][k] > 0)
-            )
-            alarms |= (size > self._limit) & ~tolerated
+        largest = np.fmax(np.fmax.reduce(score, initial=0), -np.fmin.reduce(score, initial=0))
+        columns = np.flatnonzero(largest > self._limit)
+        size, usual_sign = np.abs(score[:, columns]), values[:, columns] * self._problem.usual[0][columns] > 0
+        tolerated = self._is_local[columns] & usual_sign & (size < HEAVY_TAIL * self._tail[columns])
+        alarms |= ((size > self._limit) & ~tolerated).any(axis=1)
         return alarms
 
-    def _biased(self, values: np.ndarray, found: Posterior) -> np.ndarray | None:
+    def _biased(self, values: np.ndarray, found: Solution) -> np.ndarray | None:
         """A voltage meter on the wrong phase can be too close to show in one step, but not in many."""
         columns = np.flatnonzero(self._problem.is_voltage)
         if len(values) < BLOCK // 4 or len(columns) < 3:
@@ -209,7 +204,6 @@ class Safeguards:
         self, values: np.ndarray, rejected: np.ndarray, found: Posterior
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each reading's prediction from the others, its distance from that in sigmas, and that sigma^-2."""
-        assert found.variance is not None
         expected, variance = found.expected[:, : self._count], found.variance[:, : self._count].clip(0)
         residual = np.where(self._is_angle, wrapped(values - expected), values - expected)
         declared = self._problem.sensors.sigma(expected) ** 2 + self._problem.gaussian.noise[: self._count, 2]
@@ -233,7 +227,7 @@ class Safeguards:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The readings to leave out, and the variance to add to each device."""
         wrong, added = np.zeros(values.shape, bool), np.zeros((len(values), len(self._size)))
-        row, channel = np.nonzero(np.abs(sigmas) > self._limit)
+        row, channel = np.nonzero(np.abs(sigmas) > self._limit * self._tail)
         if not len(row):
             return wrong, added
         value, predicted, (mean, spread) = values[row, channel], expected[row, channel], self._problem.usual

@@ -166,7 +166,7 @@ class Wiring:
         circuit = equations.circuit(variable_of_control)
         table[table == _GROUND] = len(circuit.nodes)
         free = SOURCE_VARIABLES + len(doubtful)
-        self.condition = Conditioner(
+        self.conditioner = Conditioner(
             circuit, equations.root, len(feeder.nodes), free, table, device_readings, variable_of_control
         )
 
