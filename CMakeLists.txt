@@ -48,7 +48,8 @@ install(TARGETS _native DESTINATION pydsse/physics)
 function(add_variant name vector_bytes)
   add_library(${name} OBJECT csrc/cpu/variant.cpp)
   target_compile_definitions(${name} PRIVATE PYDSSE_VARIANT=${name} PYDSSE_VECTOR_BYTES=${vector_bytes})
-  target_compile_options(${name} PRIVATE ${ARGN})
+  # Vectors never pass from one variant to another, so their calling conventions may differ.
+  target_compile_options(${name} PRIVATE ${ARGN} $<$<CXX_COMPILER_ID:Clang,AppleClang>:-Wno-psabi>)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
