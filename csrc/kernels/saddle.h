@@ -73,6 +73,14 @@ struct Block {
 };
 
 template <class L>
+PYDSSE_INLINE void expect_to_write([[maybe_unused]] const Block<L>& block) {
+#ifdef __GNUC__
+    PYDSSE_UNROLL
+    for (size_t k = 0; k < sizeof(block); k += 64) __builtin_prefetch(reinterpret_cast<const char*>(&block) + k, 1, 2);
+#endif
+}
+
+template <class L>
 struct Pair {  // one unknown's share of a right-hand side or a solution
     Cx<L> x, lambda;
 };
@@ -173,6 +181,7 @@ struct Saddle {
 
     // Also substitutes forward, and takes  sides' inverse sides  from the lower triangle of `gram`.
     void factor(L* gram) const {
+        constexpr int32_t ahead = 16;
         const int32_t* targets = e.target;
         for (int32_t k = 0; k < e.size; ++k) {
             const int32_t begin = e.start[k], degree = e.start[k + 1] - begin;
@@ -181,6 +190,7 @@ struct Saddle {
             blocks[k] = inverted(at(k));
             for (int32_t p = 0; p < degree; ++p) at(e.size + begin + p);
             for (int32_t p = degree - 1; p >= 0; --p) {
+                if (begin + p + ahead < e.links) expect_to_write(links[p + ahead]);
                 Block<L> lower{};
                 subtract_product<false, false>(lower, links[p], blocks[k]);
                 Pair<L>* later = side(e.neighbour[begin + p]);
