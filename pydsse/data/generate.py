@@ -83,11 +83,6 @@ def generate(
         else scenarios.uniform(feeder, steps, for_power)
     )
     steps, size = len(plan.time), bytes_a_step(feeder, meters)
-    drift = (
-        Wander(1, is_series * DRIFT_MEMORY_HOURS / plan.hours, for_source)(steps)[:, 0]
-        if source_drift
-        else np.zeros(steps)
-    )
     chunk = int(np.clip((128 << 20) // size, 16, 2048)) // 16 * 16
 
     def readings_of(part: slice, clean: np.ndarray) -> Readings:
@@ -103,6 +98,11 @@ def generate(
             raise InputError(
                 f"{steps:,} steps need {steps * size / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free"
             )
+        drift = (
+            Wander(1, is_series * DRIFT_MEMORY_HOURS / plan.hours, for_source)(steps)[:, 0]
+            if source_drift
+            else np.zeros(steps)
+        )
         with (
             Simulation(feeder, controls == "live") as simulation,
             DatasetWriter(staged.path, feeder, meters, steps) as writer,

@@ -14,6 +14,7 @@ from pydsse.grid.context import Engine as Engine
 from pydsse.grid.controls import controlled_element, find_controls
 from pydsse.grid.devices import KINDS, device_names, read_device
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.libraries import refuse_libraries
 from pydsse.grid.script import ScriptReader
 
 _ADMITTANCE_LOADS = 2  # a value of Solution.LoadModel
@@ -24,6 +25,7 @@ def open_engine(script: str) -> Iterator[Engine]:
     """`script` is a built-in feeder's name, or a path."""
     with empty_engine(script) as engine:
         for command, place in _commands(engine, script):
+            refuse_libraries(engine, command, place)
             engine.run(command, place)
         _settle(engine, script)
         yield engine
@@ -64,8 +66,9 @@ def _reader(engine: Engine) -> ScriptReader:
 def _settle(engine: Engine, script: str) -> None:
     if not engine.dss.Basic.NumCircuits():
         raise FeederError(f"{script} defines no circuit; give the master file, which has 'New Circuit'")
-    limits.require(engine.dss.Circuit.NumNodes(), limits.NODES, f"nodes in {script}")
     _disable_what_is_out_of_service(engine)
+    engine.run("makebuslist")
+    limits.require(engine.dss.Circuit.NumNodes(), limits.NODES, f"nodes in {script}")
     controls = "off" if engine.dss.Solution.ControlMode() == -1 else "static"
     engine.run(f"set mode=snap controlmode={controls} tolerance=1e-10 maxiterations=300 maxcontroliter=200")
     if (

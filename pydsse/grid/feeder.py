@@ -138,6 +138,17 @@ class Feeder(_ReadOnly):
             ),
             *((self.sources.scaled, nodes), (self.sources.fixed, nodes), (self.state, len(self.controls))),
             *((self.nominal_power, devices), (self.drawn_power, devices), (self.terminals.node, terminals)),
+            *((self.terminals.rated_amps, terminals), (self.buses.link_km, len(self.buses.links))),
+            *(
+                (array, len(self.branches.ends))
+                for array in (self.branches.device, self.branches.law, self.branches.base_volts)
+            ),
+            *((array, len(m.value)) for m, _ in matrices for array in (m.row, m.column)),
+            *(
+                (array, len(m.term_value))
+                for m, _ in matrices
+                for array in (m.term_row, m.term_column, m.term_control, m.term_order)
+            ),
         ]
         ranges = [
             *((self.ports, nodes), (self.terminals.node, nodes), (self.buses.of_node, len(self.buses.names))),
@@ -149,7 +160,12 @@ class Feeder(_ReadOnly):
             *((index, rows) for m, rows in matrices for index in (m.row, m.term_row)),
             *((index, nodes) for m, _ in matrices for index in (m.column, m.term_column)),
             *((m.term_control, len(self.controls)) for m, _ in matrices),
+            (self.buses.links, len(self.buses.names)),
+            (self.regulators[:, 0].astype(int), len(self.controls)),
+            (self.regulators[:, 1:3].astype(int), nodes + 1),
         ]
+        if self.buses.coordinates.shape != (len(self.buses.names), 2) or self.branches.ends.shape[1:] != (2,):
+            raise ValueError("the feeder's arrays differ in size")
         if any(array.shape != (size,) for array, size in sizes) or any(
             m.shape != (rows, nodes) for m, rows in matrices
         ):

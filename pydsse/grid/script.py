@@ -5,6 +5,7 @@ It also fails on a file name in the wrong letter case, and recurses without end 
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
 
@@ -31,7 +32,8 @@ _SESSION_OPTIONS = re.compile(
 )
 _DATA_PATH = re.compile(r"\bda(?:t|ta|tap|tapa|tapat|tapath)?\s*=\s*" + _VALUE, re.IGNORECASE)
 _CODE = re.compile(r"""(?:"[^"]*"|'[^']*'|[^!/]|/(?!/))*""")
-_LIBRARY = re.compile(r"""\b(userm\w*|shaftm\w*|dynadl\w*)\s*=\s*(?!none\b|""|'')\S""", re.IGNORECASE)
+_ASSIGNMENT = re.compile(r"(?!command\s*=)[\w%][^\s,=]*\s*=", re.IGNORECASE)
+_LARGE_COUNT = re.compile(rf"\b({'|'.join(limits.SCRIPT_COUNTS)})\s*=\s*(\d{{4,}})\b")
 
 
 class ScriptReader:
@@ -43,6 +45,7 @@ class ScriptReader:
         self._meaning |= {name: name for name in names}
         self._variables: dict[str, str] = {}
         self._count = 0
+        self._times_read: Counter[Path] = Counter()
         self.files: dict[Path, None] = {}  # those read so far, scripts and data alike
 
     def read(self, path: Path) -> Iterator[tuple[str, str]]:
@@ -51,9 +54,11 @@ class ScriptReader:
         yield from self._read(path, ())
 
     def _read(self, path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
-        if path.resolve() in parents or len(parents) > 100:
+        if (real := path.resolve()) in parents or len(parents) > 100:
             raise FeederError(f"{path} includes itself")
-        parents += (path.resolve(),)
+        parents += (real,)
+        self._times_read[real] += 1
+        limits.require(self._times_read[real], limits.SCRIPT_INCLUDES, f"or more includes of {path}")
         for number, line in _lines(path):
             place = f"{path}, line {number}"
             self._count += 1
@@ -72,6 +77,9 @@ class ScriptReader:
                     yield f"{command} {_quoted(str(found))}", place
             elif command == "cd":
                 self._folder = self._resolve(_argument(rest)) or self._folder
+            elif command is None and not _ASSIGNMENT.match(line) and "\0" not in line:
+                # OpenDSS would also take a command from quotes or a variable, whichever it is.
+                raise FeederError(f"{place}: unknown command {line.split()[0][:60]!r}")
             elif command is None or command in _MODEL_COMMANDS:
                 yield self._model_command(command, line, place), place
 
@@ -87,12 +95,9 @@ class ScriptReader:
                 self._folder = self._resolve(_unquoted(moved[1])) or self._folder
             line = _SESSION_OPTIONS.sub("", _DATA_PATH.sub("", line))
         lower = line.lower()
-        if any(word in lower for word in ("userm", "shaftm", "dynadl")) and (
-            library := _LIBRARY.search(line)
-        ):
-            raise FeederError(
-                f"{place}: {library[1]} would load a program library, which pydsse does not allow"
-            )
+        for name, count in _LARGE_COUNT.findall(lower):
+            if float(count) > (most := limits.SCRIPT_COUNTS[name]):
+                raise FeederError(f"{place}: {name} is {count[:30]}, and the limit is {most:,}")
         return self._with_absolute_paths(line, place) if _NAMES_A_FILE.search(lower) else line
 
     def _with_absolute_paths(self, properties: str, place: str) -> str:
@@ -131,6 +136,7 @@ class ScriptReader:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
+        limits.require(path.stat().st_size, limits.SCRIPT_BYTES, f"bytes in {path}")
         text = path.read_text(encoding="utf-8-sig", errors="backslashreplace")
     except OSError as error:
         raise FeederError(f"{path} cannot be read: {error.strerror}") from error
