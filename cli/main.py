@@ -12,6 +12,8 @@ from pydsse.errors import InputError, PydsseError, PydsseWarning
 from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train
 from .output import say
 
+_INTERRUPTED = 130
+
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 for command in (
     demo.demo,
@@ -57,7 +59,10 @@ def run(arguments: list[str]) -> int:
     try:
         with warnings.catch_warnings(action="default", category=PydsseWarning):
             warnings.showwarning = show  # type: ignore[assignment]
-            return app(arguments, prog_name="pydsse", standalone_mode=False) or 0
+            status = app(arguments, prog_name="pydsse", standalone_mode=False) or 0
+        if status != _INTERRUPTED:  # Typer turns Ctrl-C into that status
+            return status
+        message = "interrupted"
     except typer.TyperException as error:
         status, message = 2, getattr(error, "format_message", error.__str__)()
     except InputError as error:
@@ -67,7 +72,7 @@ def run(arguments: list[str]) -> int:
     except MemoryError:
         status, message = 1, "there is not enough memory"
     except (KeyboardInterrupt, typer.Abort):
-        status, message = 130, "interrupted"
+        status, message = _INTERRUPTED, "interrupted"
     say(f"error: {' '.join(message.split())}")
     return status
 
