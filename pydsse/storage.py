@@ -7,6 +7,7 @@ import os
 import re
 import shutil
 import sys
+import unicodedata
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
@@ -36,7 +37,12 @@ class Staged:
 
 def folder_name(name: str) -> str:
     """Safe in any file system. It can be empty."""
-    return re.sub(r"[^\w-]+", "-", name).encode()[:80].decode(errors="ignore").strip("-")
+    return (
+        re.sub(r"[^\w-]+", "-", unicodedata.normalize("NFC", name))
+        .encode()[:80]
+        .decode(errors="ignore")
+        .strip("-")
+    )
 
 
 def make_folder(folder: Path) -> None:

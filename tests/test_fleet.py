@@ -324,11 +324,37 @@ def test_the_local_cluster_is_private_silent_and_gone_afterwards(capfd):
     assert (capfd.readouterr(), dict(os.environ)) == (("", ""), environment)
 
 
+def test_ctrl_c_stops_the_local_cluster_and_a_rerun_does_the_rest(scheduler):
+    manifest(*(feeder(f"f{k}") for k in range(12)))
+    code = (
+        "import contextlib, os, signal, pydsse.cli.fleet, pydsse.cli.main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "interrupt = lambda task, done, total: done == 2 and os.killpg(0, signal.SIGINT)\n"
+        "pydsse.cli.fleet.progress_bar = lambda: contextlib.nullcontext(interrupt)\n"
+        "pydsse.cli.main.main()"
+    )
+    command = [sys.executable, "-c", code, "fleet", "fleet.csv", "--workers", "1"]
+    done = subprocess.run(command, capture_output=True, text=True, start_new_session=True, timeout=120)
+    assert (done.returncode, done.stderr) == (130, "error: interrupted\n")
+    assert not Path("results/fleet/summary.csv").exists()
+    finished = {name for name in names("results/fleet/feeders") if not name.startswith(".")}
+    rows = pydsse.fleet("fleet.csv", scheduler=scheduler)
+    assert {row["name"] for row in rows if row["status"] == "unchanged"} == finished
+    assert len(finished) >= 2
+    assert len(names("results/fleet/feeders")) == 12
+
+
 def test_the_local_cluster_takes_no_work_without_its_key():
     from pydsse.fleets.cluster import local_client
 
     with local_client(1, 1) as client, pytest.raises(OSError):
         distributed.Client(client.scheduler.address.replace("tls:", "tcp:"), timeout=1, set_as_default=False)
+
+
+def test_without_the_extra_the_command_says_what_to_install(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    status, _, error = cli("fleet", manifest(feeder("one")))
+    assert (status, "pydsse[fleet]" in error) == (1, True)
 
 
 CLEAN = "name,feeder,readings,sensors\n007,north/Master.dss,north/now.csv,\nSüd 1,ieee13,a b.csv,meters.csv\n"

@@ -19,6 +19,7 @@ from pydsse.fleets.work import Job, Outcome, work
 
 CONNECT_SECONDS = 10
 _LOOPBACK = "127.0.0.1"
+_LEAVE_CTRL_C_TO_THE_CLIENT = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 _LOCAL_SETTINGS = {
     **{f"distributed.{server}.http.routes": [] for server in ("scheduler", "worker")},
     "distributed.worker.profile.enabled": False,
@@ -42,6 +43,7 @@ def local_client(workers: int | None, feeders: int) -> Iterator[Client]:
             dashboard_address=None,
             scheduler_kwargs={"dashboard_address": f"{_LOOPBACK}:0"},
             memory_limit=0,  # a worker that dask paused for its memory would never resume
+            preload=[_LEAVE_CTRL_C_TO_THE_CLIENT],
             silence_logs=logging.CRITICAL,
         )
         yield stack.enter_context(Client(stack.enter_context(cluster), set_as_default=False))
