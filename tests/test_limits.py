@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from opendss_reference import BASES, TRUNK, small, write
 
@@ -65,8 +66,6 @@ def test_requests_that_cannot_fit(series13):
 
 
 def test_meters_that_never_share_a_stamp_cannot_fit():
-    import pandas as pd
-
     channels = [f"{part}:{node}" for part in "pqv" for node in pydsse.load_feeder("ieee123").nodes]
     rows = 1000 * len(channels)
     table = {
