@@ -51,9 +51,9 @@ class Study:
         options = {"preset": preset, "seed": self.seed, "device": self._device, "resume": resume}
         return self._trained(path, dataset=dataset, model=kind, **options, **settings)
 
-    def fitted(self, dataset: Dataset, kind: str, /, **history: Any) -> Estimator:
+    def fitted(self, dataset: Dataset, kind: str, case: str = "", /, **history: Any) -> Estimator:
         """A classical estimator, from whatever history `pydsse.train` takes."""
-        return self._trained(dataset.path.parent / kind, model=kind, **history)
+        return self._trained(dataset.path.parent / f"{kind}{case}", model=kind, **history)
 
     def _trained(self, path: Path, **options: Any) -> Estimator:
         if not path.exists():

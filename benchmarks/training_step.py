@@ -42,7 +42,8 @@ def plain_losses(feeder: Feeder, device: torch.device) -> dict[str, Loss]:
     """Stand-ins for current_loss. The controls are frozen, so one Y serves every snapshot."""
     y = feeder.admittance
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta
-        csr = torch.sparse_csr_tensor(*map(torch.tensor, (y.indptr, y.indices, y.data)), y.shape).to(device)
+        starts, columns, values = map(torch.tensor, (y.indptr, y.indices, y.data))
+        csr = torch.sparse_csr_tensor(starts, columns, values, y.shape).to(device)
     losses: dict[str, Loss] = {"csr": lambda _, v, i, weight, state: weight * (csr @ v.T - i.T).abs().mean()}
     if y.shape[0] <= MAX_DENSE_NODES:
         dense = csr.to_dense().T

@@ -1,12 +1,10 @@
 """The digital-twin paper's study: Table II and Figures 3 to 5, on smartds-p1u and iowa240."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.figure import Figure
+from public_series import add_arguments, meter_history, series
 from study import NO_READINGS, Scores, Study, cpu_seconds, estimates, parser, scores
 
 from pydsse.data.dataset import Dataset
@@ -14,26 +12,10 @@ from pydsse.estimators.base import Estimator
 from pydsse.estimators.networks.settings import PAPER, SEQUENCE_MODELS
 from pydsse.estimators.neural import NeuralEstimator
 
-SERIES = {"smartds-p1u": (8640, None), "iowa240": (2160, "loads-2017.csv.gz")}  # first step, profiles
 TRAINING_RATIO, RATIOS = 0.05, (0.0, 0.05, 0.1, 0.2, 0.3, 0.4)
-METER_NOISE = 0.01
 SIZES = ("width", "feedforward", "blocks", "epochs", "learning_rate")
 DRAWN = ("lstm, paper", "transformer, paper", "dt, paper", "dt", "wls", "bayes", NO_READINGS)
 TRACED_BUS, TRACED_STEPS = "p1udt938lv", 96
-
-
-def series(study: Study, public: Path, name: str, steps: int) -> Dataset:
-    folder, (start, profiles) = public / "feeders" / name, SERIES[name]
-    return study.dataset(
-        f"{name}-{steps}",
-        folder / "Master.dss",
-        steps=steps,
-        start=start,
-        profiles=profiles and folder / profiles,
-        sensors=folder / "sensors.csv",
-        controls="frozen",
-        source_drift=0,
-    )
 
 
 def networks(study: Study, dataset: Dataset, sizes: dict[str, Any]) -> dict[str, Estimator]:
@@ -52,23 +34,6 @@ def linear_path_alone(study: Study, dataset: Dataset) -> Estimator:
     assert isinstance(model, NeuralEstimator) and model.network.path is not None
     model.network.path.reach.zero_()
     return model
-
-
-def meter_history(dataset: Dataset, seed: int) -> dict[str, Any]:
-    """What a utility has from earlier meter reads: the live channels, and every load's P and Q. No true voltage."""
-    feeder, live = dataset.feeder, dataset.readings[dataset.history]
-    frame = pd.DataFrame(live.values, live.time, live.sensors.channels.names)
-    drawn, loads = (
-        dataset.truth.drawn[dataset.history][:, feeder.loads],
-        np.array(feeder.devices)[feeder.loads],
-    )
-    power = np.hstack([drawn.real, drawn.imag])
-    power *= 1 + METER_NOISE * np.random.default_rng([seed, 3]).standard_normal(power.shape)
-    meters = pd.DataFrame(power, live.time, [f"{part}:{load}" for part in "pq" for load in loads])
-    meters = meters.drop(columns=frame.columns, errors="ignore")
-    sigmas = pd.DataFrame({"channel": meters.columns, "sigma": f"{METER_NOISE:.0%}"})
-    sensors = pd.concat([pd.read_csv(dataset.path / "sensors.csv", dtype=str), sigmas])
-    return {"feeder": feeder, "readings": frame.join(meters), "sensors": sensors}
 
 
 def write_tables(
@@ -152,18 +117,12 @@ def draw_sweep(study: Study, name: str, sweep: dict[float, Scores]) -> None:
 
 def main() -> None:
     arguments = parser(__doc__, "twin")
-    arguments.add_argument("--feeders", nargs="+", choices=SERIES, default=list(SERIES))
-    arguments.add_argument("--steps", type=int, default=3580)
-    arguments.add_argument(
-        "--public-data", type=Path, default=os.environ.get("PYDSSE_PUBLIC_DATA"), help="holds feeders/"
-    )
+    add_arguments(arguments)
     for size in SIZES:
         paper = getattr(PAPER["dt"], size)
         flag = f"--{size.replace('_', '-')}"
         arguments.add_argument(flag, type=type(paper), default=paper, help=f"of the paper's models ({paper})")
     given = arguments.parse_args()
-    if given.public_data is None:
-        arguments.error("name the folder of public feeders with --public-data or PYDSSE_PUBLIC_DATA")
     study = Study(given.out, given.seed, given.device)
 
     for name in given.feeders:

@@ -11,8 +11,8 @@ from pydsse.estimators.store import load_model
 from pydsse.grid.feeder import Feeder
 from pydsse.loading import as_feeder
 from pydsse.metering.cells import Source
-from pydsse.metering.plausibility import check_plausible
-from pydsse.metering.readings import Layout, Readings, read_readings
+from pydsse.metering.plausibility import read_plausible
+from pydsse.metering.readings import Layout, Readings
 from pydsse.metering.sensors import SensorFile
 from pydsse.progress import Progress, silent
 
@@ -38,9 +38,7 @@ def prepare(
         raise InputError(
             f"the first argument is a feeder, a model or the path of one, not {type(subject).__name__}"
         )
-    table = read_readings(readings, feeder, sensors, layout, known)
-    if layout is None or layout.unit_check:
-        check_plausible(table)
+    table = read_plausible(readings, feeder, sensors, layout, known)
     if isinstance(subject, Estimator):
         return subject, table
 

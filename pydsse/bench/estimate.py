@@ -47,14 +47,15 @@ def benchmark(
     rows, cpu = [], torch.device("cpu")
     for done, size in enumerate(nodes):
         progress("timing the estimators", done, len(nodes))
-        sizes = batches or (1, 2000 if size < 1000 else 512)
+        sizes = batches or (1, 2000)
         with radial_feeder(size) as radial:
             readings, voltages = simulated(radial, HISTORY_STEPS + max(sizes))
         models = {kind: fit_prior(kind, readings[:HISTORY_STEPS]) for kind in ("wls", "bayes")}
         for batch, threads in itertools.product(sizes, thread_counts(cpu)):
             if batch == 1 and threads > 1:
                 continue
-            live, truth = (each[HISTORY_STEPS : HISTORY_STEPS + batch] for each in (readings, voltages))
+            steps = slice(HISTORY_STEPS, HISTORY_STEPS + batch)
+            live, truth = readings[steps], voltages[steps]
             frame = pd.DataFrame(live.values, index=live.time, columns=list(live.sensors.channels.names))
             ours = {
                 "wls": partial(estimate, models["wls"], frame, uncertainty=False),

@@ -5,17 +5,20 @@ few wrong meters are left to the estimator. The base case is only a rough guide:
 times off, and generation that the model lacks reverses P by day.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
 import numpy as np
 
 from pydsse.errors import InputError, some_of
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.cells import Source
 from pydsse.metering.channels import Channels
 from pydsse.metering.measure import base_case, measure, wrapped
-from pydsse.metering.readings import Readings
+from pydsse.metering.readings import Layout, Readings, read_readings
 from pydsse.metering.recent import KEPT
+from pydsse.metering.sensors import SensorFile
 
 SAMPLED_STEPS = 48
 MOST = 0.75  # of a kind's channels
@@ -119,6 +122,19 @@ class _Sample:
             f"{some_of((names[k] for k in wrong), 3)} {problem} "
             f"({names[k]} reads about {self.typical[k]:.4g}, and the model's base case has {self.kinds.expected[k]:.4g})"
         )
+
+
+def read_plausible(
+    sources: Source | Sequence[Source],
+    feeder: Feeder,
+    sensors: Source | None,
+    layout: Layout | None,
+    known: SensorFile | None = None,
+) -> Readings:
+    readings = read_readings(sources, feeder, sensors, layout, known)
+    if layout is None or layout.unit_check:
+        check_plausible(readings)
+    return readings
 
 
 def check_plausible(readings: Readings) -> None:

@@ -39,9 +39,8 @@ class Snapshot:
     free_slack: np.ndarray | None = None
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Snapshot":
-        return Snapshot(
-            **{name: None if array is None else array[rows] for name, array in vars(self).items()}
-        )
+        taken = {name: array[rows] for name, array in vars(self).items() if array is not None}
+        return Snapshot(**taken)
 
 
 @dataclass
@@ -101,17 +100,25 @@ class Conditioner:
     def solution(self, prior: Gaussian, given: Snapshot, tolerance: float) -> Solution:
         return Solution(**self._filled(prior, given, tolerance, {}))
 
-    def posterior(self, prior: Gaussian, given: Snapshot, tolerance: float, strain: bool = False) -> Posterior:
+    def posterior(
+        self, prior: Gaussian, given: Snapshot, tolerance: float, strain: bool = False
+    ) -> Posterior:
         steps, devices = len(given.values), self._devices
-        out = _by_step(steps, complex, free=self._free, free_variance=self._free, power=devices, power_variance=devices)
-        out |= _by_step(steps, float, latent=prior.factors.shape[1], v_sigma=self._nodes, vang_sigma=self._nodes)
+        out = _by_step(
+            steps, complex, free=self._free, free_variance=self._free, power=devices, power_variance=devices
+        )
+        out |= _by_step(
+            steps, float, latent=prior.factors.shape[1], v_sigma=self._nodes, vang_sigma=self._nodes
+        )
         out |= {name: np.empty((self._channels, steps)).T for name in ("expected", "sigma", "variance")}
         out["surprise"] = np.empty(steps)
         if strain:
             out["strain"] = np.empty((5, devices, steps)).T
         return Posterior(**self._filled(prior, given, tolerance, out))
 
-    def _filled(self, prior: Gaussian, given: Snapshot, tolerance: float, out: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _filled(
+        self, prior: Gaussian, given: Snapshot, tolerance: float, out: dict[str, np.ndarray]
+    ) -> dict[str, np.ndarray]:
         """`out` and the arrays of a Solution."""
         (steps, columns), rank = given.values.shape, prior.factors.shape[1]
         free, devices, channels = self._free, self._devices, self._channels

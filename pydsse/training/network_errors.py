@@ -15,48 +15,52 @@ from pydsse.training.loads import refit_hidden, rescale_hidden
 
 SIGNIFICANT = 4.0  # standard errors
 PROBE = 1e-5  # a spread too small to matter, which still shows which way the readings pull
-MAX_ROUNDS = 7
+MAX_STRUCTURES = 6
+UNSEEN_IMPEDANCE_ERROR = 0.025
 
 
-def learn_network(history: History, prior: Prior, hidden: np.ndarray) -> Prior:
-    """The source starts wide and all else still. Then whatever the readings most demand is freed, one at a time."""
-    candidates = prior.free_variance > 0
+def learn_network(history: History, start: Prior, hidden: np.ndarray) -> Prior:
+    """The source is free and all else still. Then whatever the readings most demand is freed, and all is learned anew.
+
+    Each structure takes two rounds. In the first, what is free is wide, so that no variable's mean
+    takes the blame for another's. The second gives the spreads, and shows what else is wanted.
+    """
+    candidates = start.free_variance > 0
     candidates[SOURCE_VARIABLES:, 0] = history.unreported
-    regulated, reported = prior.follows, np.r_[[False] * SOURCE_VARIABLES, ~history.unreported]
-    freed = np.zeros_like(candidates)
-    freed[0] = candidates[0]
-    stays = np.where(
-        reported[:, None], prior.free_variance, 0
-    )  # for the steps before a control's first report
-    variance = np.where(freed, prior.free_variance, stays)
-    prior = replace(prior, free_variance=variance, follows=regulated & ~history.unreported)
+    wide = start.free_variance.copy()
+    wide[SOURCE_VARIABLES:, 0] = np.where(history.travel.is_tap, TAP_SPREAD**2, 0.25)
+    # A reported control needs its variance for the steps before its first report.
+    still = start.free_variance * np.r_[[False] * SOURCE_VARIABLES, ~history.unreported][:, None]
+    freed, regulated = np.zeros_like(candidates), start.follows
+    freed[0], follows = candidates[0], regulated & ~history.unreported
 
-    for turn in range(MAX_ROUNDS):
-        probing = replace(prior, free_variance=np.maximum(prior.free_variance, candidates * PROBE**2))
-        problem, given = history.given(probing, history.few)
-        found = problem.posterior(given, strain=turn == 0 and bool(hidden.any()))
-        if found.strain is not None:
-            prior = rescale_hidden(prior, hidden, found)
-        mean, spread, strength = _evidence(history, probing, given, found)
-        prior = refit_hidden(prior, hidden, found, given.shift)
-        # The source goes first, since every other candidate could mimic it.
-        wanted = np.where(candidates & ~freed, strength, 0) * (turn > 0)
+    for _ in range(MAX_STRUCTURES):
+        prior = replace(start, free_variance=np.where(freed, wide, still), follows=follows)
+        for is_first in (True, False):
+            probing = replace(prior, free_variance=np.maximum(prior.free_variance, candidates * PROBE**2))
+            problem, given = history.given(probing, history.few)
+            found = problem.posterior(given, strain=is_first and bool(hidden.any()))
+            if found.strain is not None:
+                prior = rescale_hidden(prior, hidden, found)
+            mean, spread, strength = _evidence(history, probing, given, found)
+            variance = np.where(freed, spread, still)
+            variance[SOURCE_VARIABLES:] = np.minimum(variance, wide)[SOURCE_VARIABLES:]
+            prior = refit_hidden(prior, hidden, found, given.shift)
+            prior = replace(prior, free_mean=np.where(freed, mean, 0), free_variance=variance)
+            moves = variance[SOURCE_VARIABLES:, 0] > (0.5 * history.travel.step) ** 2
+            moves = np.where(history.unreported, moves, prior.drift > 0)
+            # Where one regulator is seen to work, so do those that the meters cannot see.
+            prior = _with_moving_taps(prior, regulated & (regulated & moves).any())
+
+        wanted = np.where(candidates & ~freed, strength, 0)
         chosen = (wanted > SIGNIFICANT) & (wanted > 0.8 * wanted.max())
+        if (prior.follows & ~follows).any():  # that was the cause, and the rest may only mimic it
+            chosen[:] = False
+            chosen[SOURCE_VARIABLES:, 0] = prior.follows & ~follows
         chosen[1:SOURCE_VARIABLES] &= ~chosen[SOURCE_VARIABLES:].any()
-        freed |= chosen
-        variance = np.where(freed, spread, stays)
-        variance[SOURCE_VARIABLES:, 0] = np.minimum(
-            variance[SOURCE_VARIABLES:, 0], np.where(history.travel.is_tap, TAP_SPREAD**2, 0.25)
-        )
-        prior = replace(prior, free_mean=np.where(freed, mean, 0), free_variance=variance)
-        prior = _with_moving_taps(
-            prior,
-            regulated
-            & freed[SOURCE_VARIABLES:, 0]
-            & (variance[SOURCE_VARIABLES:, 0] > (0.5 * history.travel.step) ** 2),
-        )
-        if turn and not chosen.any():
+        if not chosen.any():
             break
+        freed, follows = freed | chosen, prior.follows
     if not candidates[0, 0]:
         prior = _with_moving_taps(prior, regulated & _pushed_out_of_band(history, found))
     return _with_model_error(history, prior, problem, given, found)
@@ -190,6 +194,9 @@ def _with_model_error(
         shares = np.r_[0, np.geomspace(1e-3, 1, 60)][:, None]
         expected = doubt[kept] + shares**2 * at_meters[kept]
         evidence = -(offset[kept] ** 2 / expected + np.log(expected)).sum(axis=1)
+        # No model is exact, so an error too small for the meters to show is assumed as far as they allow.
+        share = min(UNSEEN_IMPEDANCE_ERROR, shares[evidence > evidence.max() - 0.5].max())
         if evidence.max() > evidence[0] + 6:
-            error = shares[evidence.argmax()] * reach * history.feeder.energised
+            share = max(share, shares[evidence.argmax(), 0])
+        error = share * reach * history.feeder.energised
     return replace(prior, model_error=error, excess=excess)

@@ -52,8 +52,8 @@ def fit_prior(
             )
         return ClassicalEstimator(kind, readings.sensors, prior)
 
-    ranks, *most = EFFORT[kind]
-    history, start = History(readings, prior, steps, *most, live=live), prior
+    ranks, for_loads, for_network = EFFORT[kind]
+    history, start = History(readings, prior, steps, for_loads, for_network, live), prior
     for attempt in range(3):
         progress("learning the prior", attempt, 3)
         prior, hidden = learn_loads(history, start, ranks, with_clock=kind == "bayes")

@@ -17,7 +17,8 @@ from pydsse.grid.feeder import Feeder
 from pydsse.loading import as_feeder
 from pydsse.metering.cells import Source
 from pydsse.metering.degrade import check_gaps, draw_gaps
-from pydsse.metering.readings import Layout, Readings, read_readings
+from pydsse.metering.plausibility import read_plausible
+from pydsse.metering.readings import Layout, Readings
 from pydsse.progress import Progress, silent
 
 
@@ -75,7 +76,7 @@ def train(
     storage.check_folder_is_free("model", out, force)
 
     if feeder is not None and readings is not None:
-        history = read_readings(readings, as_feeder(feeder), sensors, layout)
+        history = read_plausible(readings, as_feeder(feeder), sensors, layout)
         with storage.staged_folder(
             "model", out, f"{history.sensors.channels.feeder.name}-{model}", force
         ) as staged:

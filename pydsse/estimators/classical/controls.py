@@ -87,7 +87,7 @@ def known_controls(readings: Readings, prior: Prior, travel: Travel) -> Knowledg
     if len(reported):
         state, variance, by_relay = state.copy(), variance.copy(), by_relay.copy()
         hours = readings.time.as_unit("s").asi8 / 3600
-    for k in reported:
+    for k in reported.tolist():
         control, values = channels.index[k], readings.values[:, k]
         if travel.is_tap[control]:
             valid = (values > TAP_RANGE[0]) & (values < TAP_RANGE[1])

@@ -96,7 +96,9 @@ class ClassicalEstimator(Estimator):
         found.replace_rows(rows, problem.solve_with_error_bars(given[rows]))
         return state
 
-    def _estimate(self, problem: Problem, time: pd.DatetimeIndex, given: Snapshot, found: Solution, state: np.ndarray) -> Estimate:
+    def _estimate(
+        self, problem: Problem, time: pd.DatetimeIndex, given: Snapshot, found: Solution, state: np.ndarray
+    ) -> Estimate:
         count = given.values.shape[1] - np.isnan(given.values).sum(axis=1)
         used = np.maximum(count - (~np.isnan(given.values[:, problem.is_control])).sum(axis=1), 1)
         fit = found.misfit / used

@@ -82,20 +82,15 @@ def own_spread(power: np.ndarray) -> np.ndarray:
     )
 
 
-def kinds_of(feeder: Feeder) -> list[np.ndarray]:
-    """Masks of the devices that rise and fall together."""
-    kind = np.array([name.split(".")[0] for name in feeder.devices])
-    return [kind == each for each in dict.fromkeys(kind)]
+def kinds_of(feeder: Feeder) -> np.ndarray:
+    """Masks (kinds, devices) of the devices that rise and fall together."""
+    kind = np.array([name.split(".")[0] for name in feeder.devices], str)
+    return np.unique(kind)[:, None] == kind
 
 
 def nominal_prior(feeder: Feeder, has_voltages: bool, has_angles: bool, live: bool) -> Prior:
     """Nominal power, with one shared scale for each kind of device. Where nothing meters the source, it is the script's."""
     nominal, controls = feeder.nominal_power, len(feeder.controls)
-    factors = (
-        np.array([SHARED_SPREAD * nominal * kind for kind in kinds_of(feeder)], dtype=complex)
-        .reshape(-1, len(nominal))
-        .T
-    )
     follows = np.isin(np.arange(controls), regulator_table(feeder)["control"]) & live
     source = np.array([[SOURCE_SPREAD, ANGLE_SPREAD], *[[UNBALANCE_SPREAD] * 2] * (SOURCE_VARIABLES - 1)]) * [
         has_voltages,
@@ -107,7 +102,7 @@ def nominal_prior(feeder: Feeder, has_voltages: bool, has_angles: bool, live: bo
         mean=nominal,
         by_clock=np.zeros((0, len(nominal)), complex),
         timezone="",
-        factors=factors,
+        factors=(SHARED_SPREAD * nominal * kinds_of(feeder)).T,
         own=own_spread(nominal),
         free_mean=np.zeros((SOURCE_VARIABLES + controls, 2)),
         free_variance=np.vstack([source, np.outer(TAP_SPREAD * follows, [1, 0])]) ** 2,

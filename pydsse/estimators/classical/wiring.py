@@ -149,7 +149,8 @@ class Wiring:
 
         currents: dict[tuple[str, int], int] = {}
         readings = [
-            (k, *_network_reading(equations, channels, k, currents)) for k in np.flatnonzero(last <= first)
+            (k, *_network_reading(equations, channels, k, currents))
+            for k in np.flatnonzero(last <= first).tolist()
         ]
         relays = {
             k: _relay(equations, k)
@@ -187,14 +188,16 @@ def _add_source(equations: _Equations) -> None:
 
 def _reserve_entries(equations: _Equations, read_together: np.ndarray) -> None:
     """A reading ties its two unknowns together, and a device all its nodes, even where Y does not."""
-    equations.add(*read_together[(read_together != _GROUND).all(axis=1)].T, 0.0)
+    pairs = read_together[(read_together != _GROUND).all(axis=1)]
+    equations.add(pairs[:, 0], pairs[:, 1], 0.0)
     branches, ground = equations.feeder.branches, len(equations.feeder.nodes)
     wired = branches.ends.ravel() < ground
     incidence = scipy.sparse.csr_matrix(
         (np.ones(wired.sum()), (branches.device.repeat(2)[wired], branches.ends.ravel()[wired])),
         shape=(len(equations.feeder.devices), ground),
     )
-    equations.add(*(incidence.T @ incidence).nonzero(), 0.0)
+    rows, columns = (incidence.T @ incidence).nonzero()
+    equations.add(rows, columns, 0.0)
 
 
 def _own_branches(channels: Channels) -> tuple[np.ndarray, np.ndarray]:
