@@ -130,6 +130,26 @@ def test_a_real_event_is_followed(frozen, kind, factor):
     assert frozen.errors(result, truth)[1] > 0.92
 
 
+def test_lasting_pv_behind_no_meter_is_not_blamed_on_the_head_meter(frozen, kind):
+    hidden = [k for k, name in enumerate(frozen.feeder.devices) if f"p:{name}" not in frozen.live]
+    device, power = max(hidden, key=lambda k: frozen.feeder.nominal_power[k].real), frozen.truth.power.copy()
+    power[100:130, device] -= 3 * frozen.feeder.nominal_power[device].real
+    live, truth = frozen.changed(power)
+    result = pydsse.estimate(frozen.subjects[kind], live)
+    assert flagged(result, live)[100:130].to_numpy().sum() <= 6
+    np.testing.assert_allclose(
+        result.power[100:130].real.sum(axis=1), truth.drawn[100:130].real.sum(axis=1), atol=60
+    )
+
+
+def test_several_faults_in_one_step_are_not_taken_for_an_event(frozen, kind):
+    live = frozen.live[:64].copy()
+    wrong = [name for name in live if name.startswith("q:")][0:12:5]
+    live.loc[live.index[30], wrong] *= -1
+    suspects = pydsse.estimate(frozen.subjects[kind], live).suspects
+    assert set(suspects["channel"][suspects["time"] == live.index[30]]) >= set(wrong)
+
+
 def test_a_meter_on_the_wrong_phase_is_flagged(frozen, kind):
     nodes, volts = frozen.feeder.nodes, np.abs(frozen.truth.voltages)
     name = next(

@@ -8,10 +8,10 @@ from pydsse.estimators.classical.prior import (
     POWER_FACTOR_SPREAD,
     SHARED_SPREAD,
     Prior,
+    along_power_factor,
     clock_features,
     covariance_of,
     kinds_of,
-    own_spread,
     sized,
     turned,
 )
@@ -60,20 +60,20 @@ def learn_loads(
         if not rest.any():
             continue
         if guides.sum() < 3:
-            terms[0, rest], own[rest] = nominal[rest], own_spread(nominal)[rest]
+            terms[0, rest], own[rest] = nominal[rest], prior.own[rest]
             shared.append(SHARED_SPREAD * nominal * rest)
             continue
         profile = terms[:, guides].real.sum(axis=1) / nominal.real[guides].sum()
         strays = terms[:, guides] / nominal[guides] - profile[:, None]  # as a multiple of nominal power
         relative = covariance_of(strays.T) + turned(own[guides], 1 / nominal[guides])
         # Larger devices pool more customers, and so stray by a smaller share.
-        weight, size = np.abs(nominal[guides]), np.log(sized(nominal))
+        weight, size = np.abs(nominal[guides]), np.log(sized(history.feeder))
         offset = size[guides] - size[guides].mean()
         slope = np.clip(offset @ np.log(relative @ [1, 0, 1] + 1e-12) / (offset @ offset + 1), -1, 0)
         trend = np.exp(slope * size)
-        pooled = trend[rest, None] * (weight @ relative) / (weight @ trend[guides])
+        pooled = trend[:, None] * (weight @ relative) / (weight @ trend[guides])
         terms[:, rest] = np.outer(profile, nominal[rest])
-        own[rest] = turned(pooled, (sized(nominal) * np.exp(1j * np.angle(nominal)))[rest])
+        own[rest] = along_power_factor(pooled, history.feeder)[rest]
         together = np.hypot(np.linalg.norm(profile[1:]), np.sqrt(weight @ strays[0].real ** 2 / weight.sum()))
         shared.append(UNSEEN_SHARED_SPREAD * together * nominal * rest)
     clock = 1 + len(model.by_feature)
@@ -90,7 +90,7 @@ def learn_loads(
 
 def _sightings(history: History, prior: Prior) -> tuple[np.ndarray, np.ndarray]:
     """The set points (steps, devices, 2) that the readings alone pin down, NaN elsewhere, and their noise variance."""
-    size, device = sized(prior.mean), history.wiring.device
+    size, device = sized(history.feeder), history.wiring.device
     np.fmax.at(size, device[device >= 0], np.fmax.reduce(np.abs(history.values[:, device >= 0])) / WIDE)
     wide = (WIDE * size) ** 2
     found = history.solve(

@@ -11,6 +11,7 @@ from pydsse.grid.feeder import Feeder
 SHARED_SPREAD, OWN_SPREAD, POWER_FACTOR_SPREAD = 0.6, 0.4, 0.15  # of nominal power
 SOURCE_SPREAD, ANGLE_SPREAD, UNBALANCE_SPREAD = 0.03, 0.02, 0.002  # per unit, and radians
 TAP_SPREAD = 0.05
+PLACEHOLDER_KVA = 0.05
 CLOCK_FEATURES = 11
 
 
@@ -57,10 +58,11 @@ def clock_features(time: pd.DatetimeIndex) -> np.ndarray:
     return np.hstack([waves, weekend, weekend * waves[:, :2]])
 
 
-def sized(power: np.ndarray) -> np.ndarray:
-    """|power|, with room for a device that the model sets to nothing."""
-    size = np.abs(power)
-    return np.maximum(size, 0.1 * np.median(size[size > 0]) if size.any() else 1.0)
+def sized(feeder: Feeder) -> np.ndarray:
+    """Each device's nominal kVA, with room for one that the model sets to nothing."""
+    size = np.abs(feeder.nominal_power)
+    given = size > PLACEHOLDER_KVA
+    return np.where(given, size, 0.1 * np.median(size[given]) if given.any() else 1.0)
 
 
 def covariance_of(factors: np.ndarray) -> np.ndarray:
@@ -75,11 +77,9 @@ def turned(covariance: np.ndarray, by: np.ndarray | complex) -> np.ndarray:
     return np.stack([size + shape.real, shape.imag, size - shape.real], axis=-1) / 2
 
 
-def own_spread(power: np.ndarray) -> np.ndarray:
-    """Mostly along each device's power factor."""
-    return turned(
-        np.square([OWN_SPREAD, 0, POWER_FACTOR_SPREAD]), sized(power) * np.exp(1j * np.angle(power))
-    )
+def along_power_factor(covariance: np.ndarray, feeder: Feeder) -> np.ndarray:
+    """From shares of each device's size, along its nominal power and across it, to P and Q."""
+    return turned(covariance, sized(feeder) * np.exp(1j * np.angle(feeder.nominal_power)))
 
 
 def kinds_of(feeder: Feeder) -> np.ndarray:
@@ -103,7 +103,7 @@ def nominal_prior(feeder: Feeder, has_voltages: bool, has_angles: bool, live: bo
         by_clock=np.zeros((0, len(nominal)), complex),
         timezone="",
         factors=(SHARED_SPREAD * nominal * kinds_of(feeder)).T,
-        own=own_spread(nominal),
+        own=along_power_factor(np.square([OWN_SPREAD, 0, POWER_FACTOR_SPREAD]), feeder),
         free_mean=np.zeros((SOURCE_VARIABLES + controls, 2)),
         free_variance=np.vstack([source, np.outer(TAP_SPREAD * follows, [1, 0])]) ** 2,
         turn=0.0,

@@ -99,6 +99,11 @@ class Problem:
     def posterior(self, given: Snapshot, strain: bool = False) -> Posterior:
         return self.wiring.conditioner.posterior(self.gaussian, given, self.tolerance, strain)
 
+    def evidence(self, given: Snapshot) -> Posterior:
+        """For judging readings. Loads that rise together would look like broken meters to a prior that ignores it."""
+        gaussian = replace(self.gaussian, factors=self.prior.factors, own=self.prior.own)
+        return self.wiring.conditioner.posterior(gaussian, given, self.tolerance, strain=True)
+
     def solve_with_error_bars(self, given: Snapshot) -> Posterior:
         """Independent loads' errors cancel, and real ones do not. So the bars count the correlation even where the estimate does not."""
         gaussian = self.gaussian

@@ -20,14 +20,13 @@ FALSE_ALARMS = 0.02  # the share of clean steps that get a second look
 HEAVY_TAIL = 8.0  # sigmas that a load may stray from its prior without one, among a few hundred readings
 BLOCK = 64  # steps over which a voltage meter's bias is judged
 MAX_PASSES = 16
-EVENT_SPREADS = (
-    (2.0, 2.0),
-    (8.0, 8.0),
-)  # in multiples of a device's usual size, and the evidence that each costs
-PERSISTENCE, FLIP = (
-    12.0,
-    6.0,
-)  # evidence for an event that lasts, and for a reading that would fit with the other sign
+# In multiples of a device's usual size, and the evidence that each costs.
+EVENT_SPREADS = ((2.0, 2.0), (8.0, 8.0))
+PERSISTENCE = 12.0  # evidence for an event that lasts
+FLIP = 6.0  # and for a reading that would fit with the other sign
+RIVAL_MARGIN = (
+    1.5  # times the evidence of a fault that lasts one step, for an unmetered device to take the blame
+)
 WIDESPREAD = 0.1  # when this share of the metered devices has events, the others may too
 
 
@@ -82,12 +81,13 @@ class Safeguards:
         if biased is not None:
             final |= biased[rows]
         rejected, forgiven = final.copy(), np.zeros_like(final)
-        expected, sigmas = np.zeros((2, *values.shape))
+        (expected, sigmas), judged = np.zeros((2, *values.shape)), found.score[rows]
 
         active = np.arange(len(rows))
         for turn in range(MAX_PASSES):
             part.values = np.where(rejected, np.nan, values)
-            latest = self._problem.posterior(part[active], strain=True)
+            latest = self._problem.evidence(part[active])
+            judged[active] = latest.score
             expected[active], sigmas[active], precision = self._left_out(
                 values[active], rejected[active], latest
             )
@@ -128,6 +128,7 @@ class Safeguards:
 
         solve = self._problem.solve_with_error_bars if isinstance(found, Posterior) else self._problem.solve
         found.replace_rows(rows, solve(part))
+        found.score[rows] = judged
         given.values = given.values.copy(order="F")
         given.values[rows] = part.values
         given.slack = np.zeros((len(given.values), len(self._size)))
@@ -247,28 +248,21 @@ class Safeguards:
         np.maximum.at(support, (row[local], self._device[channel[local]]), lasts[local])
         event, spread_needed = self._events(found)
         event += PERSISTENCE * support
-        event_row, device = np.nonzero(
-            (event > self._limit**2 / 2) & np.isin(np.arange(len(values)), row)[:, None]
-        )
+        # An event that no meter of its own shows is a rival of the broken meter, and soaks up other faults too.
+        seen = np.zeros(added.shape, bool)
+        seen[row[local], self._device[channel[local]]] = True
+        passing = np.zeros(len(values))
+        np.maximum.at(passing, row, fault * alone)
+        event[~seen & (event < RIVAL_MARGIN * passing[:, None])] = 0
+        event[np.bincount(row, minlength=len(values)) == 0] = 0
+        event_row, device = np.nonzero(event > self._limit**2 / 2)
 
-        # The best explanation for each device or other meter, then the best few for each step.
-        rows, gain = np.concatenate([row, event_row]), np.concatenate([fault, event[event_row, device]])
+        step, gain = np.concatenate([row, event_row]), np.concatenate([fault, event[event_row, device]])
         group = np.concatenate([self._group[channel], device])
-        order = np.lexsort((-gain, rows))
-        order = order[
-            np.sort(
-                np.unique(rows[order] * (len(self._size) + self._count) + group[order], return_index=True)[1]
-            )
-        ]
-        first = np.searchsorted(rows[order], rows[order])
-        rank = np.arange(len(order)) - first
-        chosen = order[
-            (rank == 0)
-            | (
-                (rank < 2 ** (turn - 1))
-                & (gain[order] > np.maximum(0.3 * gain[order][first], 2 * self._limit**2))
-            )
-        ]
+        may_join = np.concatenate([np.ones(len(row), bool), seen[event_row, device]]) & (
+            gain > 2 * self._limit**2
+        )
+        chosen = _best_few(step, group, gain, may_join, 2 ** (turn - 1))
         faults, events = chosen[chosen < len(row)], chosen[chosen >= len(row)] - len(row)
         wrong[row[faults], channel[faults]] = True
         added[event_row[events], device[events]] = spread_needed[event_row[events], device[events]]
@@ -313,3 +307,15 @@ class Safeguards:
     def _with_company(self, slack: np.ndarray) -> np.ndarray:
         widespread = (slack > 0).sum(axis=1) >= max(3, WIDESPREAD * self._metered)
         return np.maximum(slack, widespread[:, None] * self._size**2)
+
+
+def _best_few(
+    step: np.ndarray, group: np.ndarray, gain: np.ndarray, may_join: np.ndarray, most: float
+) -> np.ndarray:
+    """Indices of each step's best explanation, and of good ones in other groups that may join it."""
+    order = np.lexsort((-gain, step))
+    keys = step[order] * (group.max() + 1) + group[order]
+    order = order[np.sort(np.unique(keys, return_index=True)[1])]
+    best = np.searchsorted(step[order], step[order])
+    rank = np.arange(len(order)) - best
+    return order[(rank == 0) | ((rank < most) & may_join[order] & (gain[order] > 0.3 * gain[order][best]))]

@@ -148,7 +148,7 @@ class Wiring:
         device_readings = np.column_stack([local, channels.of("q")[local], first[local], last[local]])
 
         currents: dict[tuple[str, int], int] = {}
-        readings = [
+        readings: list[tuple[int, ...]] = [
             (k, *_network_reading(equations, channels, k, currents))
             for k in np.flatnonzero(last <= first).tolist()
         ]
