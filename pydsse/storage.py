@@ -116,7 +116,7 @@ def check_not_input(out: PathLike, inputs: Iterable[object]) -> None:
 
 
 def check_folder_is_free(kind: str, out: PathLike | None, force: bool) -> None:
-    if out is None or not (path := Path(out)).exists():
+    if out is None or not (path := Path(out).resolve()).exists():
         return
     if path.samefile(".") or os.path.ismount(path):
         raise InputError(f"{out} is the working folder or a mount point; name a new folder inside it")
@@ -179,9 +179,9 @@ def _replace_folder(folder: Path, target: Path, force: bool) -> None:
 
 
 def check_file_is_free(out: PathLike, force: bool) -> None:
-    if Path(out).exists() and not Path(out).is_file():
+    if (path := Path(out).resolve()).exists() and not path.is_file():
         raise InputError(f"{out} is a folder or a device; give a file name")
-    if Path(out).exists() and not force:
+    if path.exists() and not force:
         raise InputError(f"{out} exists; choose another name, or replace it with --force")
 
 

@@ -190,6 +190,13 @@ def test_a_file_system_without_links(monkeypatch):
     assert contents() == {"new.csv": b"whole"}
 
 
+def test_a_roundabout_path_is_no_way_past_force():
+    write("earlier.csv", "earlier")
+    with pytest.raises(pydsse.InputError, match="--force"), storage.staged_file("absent/../earlier.csv"):
+        pass
+    assert contents() == {"earlier.csv": b"earlier"}
+
+
 def test_force_keeps_a_private_file_private():
     write("private.csv", "earlier").chmod(0o600)
     with storage.staged_file("private.csv", force=True) as partial:

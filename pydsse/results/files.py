@@ -1,7 +1,6 @@
 """Writes tables as CSV or Parquet, a chunk at a time."""
 
 import base64
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -29,7 +28,7 @@ def as_text(name: str) -> str:
 def check_outputs(outputs: Iterable[storage.PathLike], inputs: Iterable[object], force: bool) -> None:
     """Refuses, before any work, an output that is taken or is an input. `inputs` is read only if one exists."""
     outputs = list(outputs)
-    read = list(inputs) if any(map(os.path.exists, outputs)) else []
+    read = list(inputs) if any(Path(out).resolve().exists() for out in outputs) else []
     written: set[Path] = set()
     for out in outputs:
         if not Path(out).is_dir():
