@@ -252,12 +252,7 @@ def test_of_two_solutions_at_a_band_edge_it_takes_the_one_that_opendss_reaches_f
     [
         "new line.far bus1=c bus2=d c1=0 c0=0",
         "new line.far bus1=c bus2=d c1=0 c0=0\nnew load.d bus1=d kv=12.47 conn=delta kw=100",
-        pytest.param(
-            "new generator.g bus1=c kv=12.47 kw=100\nnew load.c bus1=c kv=12.47 kw=90",
-            marks=pytest.mark.xfail(
-                strict=True, reason="the iteration starts the island at its base-case voltage"
-            ),
-        ),
+        "new generator.g bus1=c kv=12.47 kw=100\nnew load.c bus1=c kv=12.47 kw=90",
     ],
 )
 def test_a_state_can_cut_off_an_island_or_feed_it(opendss, behind):
