@@ -27,6 +27,7 @@ LEGEND = "MAE in 1e-4 pu / coverage / sigma over error, by the share missing"
 
 def with_wrong_lines(script: Path, out: Path, seed: int) -> Path:
     """Each line is up to 10% longer or shorter than the script says."""
+    opendssdirect.Basic.AllowChangeDir(False)
     engine, random = opendssdirect.NewContext(), np.random.default_rng(seed)
     engine.Text.Command(f'redirect "{script.resolve()}"')
     edits = [

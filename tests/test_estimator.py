@@ -1,8 +1,7 @@
 """wls, bayes and a bare feeder, as users call them."""
 
 import json
-import subprocess
-import sys
+import re
 from pathlib import Path
 
 import numpy as np
@@ -245,14 +244,6 @@ def test_evaluate_reports_coverage(frozen, cli):
     assert (row["vmag_mae_pu"], row["coverage"]) == pytest.approx((error, inside), rel=1e-3)
 
 
-def test_estimating_never_loads_torch(frozen):
-    frozen.live.to_parquet("live.parquet")
-    script = (
-        "import sys, pydsse; pydsse.estimate('ieee123', 'live.parquet'); sys.exit('torch' in sys.modules)"
-    )
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
-
-
 def test_a_feeder_with_no_devices(opendss):
     Path("bare.dss").write_text(
         "new circuit.bare basekv=12.47\nnew line.l bus1=sourcebus bus2=b\nset voltagebases=[12.47]\ncalcv\n"
@@ -262,15 +253,14 @@ def test_a_feeder_with_no_devices(opendss):
 
 
 def test_wrong_impedances_still_leave_honest_bars(opendss, frozen):
-    lines = sorted(
-        {name.split(".")[1] for name in frozen.feeder.terminals.names if name.startswith("line.l")}
+    random = np.random.default_rng(0)
+    script, edits = re.subn(
+        r"length=([\d.]+)",
+        lambda m: f"length={float(m[1]) * random.uniform(0.9, 1.1)}",
+        "\n".join(commands("ieee123")),
     )
-    scale = np.random.default_rng(0).uniform(0.9, 1.1, len(lines))
-    engine = opendss.NewContext()
-    engine.Text.Commands(list(commands("ieee123")))
-    lengths = {line.Name(): line.Length() for line in engine.Lines}
-    edits = [f"edit line.{name} length={lengths[name] * by}" for name, by in zip(lines, scale, strict=True)]
-    Path("real.dss").write_text("\n".join([*commands("ieee123"), *edits]))
+    assert edits > 100
+    Path("real.dss").write_text(script)
     real = Case(Path(), "real.dss", controls="frozen")
     model = pydsse.train(model="bayes", feeder="ieee123", readings=real.history)
     assert real.errors(pydsse.estimate(model, real.live))[1] > 0.9

@@ -57,10 +57,12 @@ class NeuralEstimator(Estimator):
     def _predict(self, values: np.ndarray, sigma: np.ndarray) -> tuple[Tensor, np.ndarray]:
         """The coefficients and the filled readings at the end of each full window."""
         network = self.network
-        series = (
-            network.inputs.standardised(torch.from_numpy(values).to(network.device)),
-            network.inputs.scaled(torch.from_numpy(sigma).to(network.device)),
-        )
+        readings = network.inputs.standardised(torch.from_numpy(values).to(network.device))
+        series = [readings, network.inputs.scaled(torch.from_numpy(sigma).to(network.device))]
+        if (path := network.path) is not None and not readings[:, path.controls].isnan().any():
+            # With no tap to carry forward, a step is completed alike in every window that holds it.
+            steps = zip(*(each[:, None].split(4 * _WINDOWS_AT_ONCE) for each in series), strict=True)
+            series.append(torch.cat([path.completed(*some)[:, 0] for some in steps]))
         windows = (each.unfold(0, network.settings.window, 1).mT.split(_WINDOWS_AT_ONCE) for each in series)
         results = [[part[:, -1] for part in network(*batch)] for batch in zip(*windows, strict=True)]
         coefficients, filled = map(torch.cat, zip(*results, strict=True))

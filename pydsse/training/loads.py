@@ -92,7 +92,7 @@ def _sightings(history: History, prior: Prior) -> tuple[np.ndarray, np.ndarray]:
     """The set points (steps, devices, 2) that the readings alone pin down, NaN elsewhere, and their noise variance."""
     size, device = sized(history.feeder), history.wiring.device
     np.fmax.at(size, device[device >= 0], np.fmax.reduce(np.abs(history.values[:, device >= 0])) / WIDE)
-    wide = (WIDE * size) ** 2
+    wide = (np.where(_beside_a_power_meter(history), WIDE, 1) * size) ** 2
     found = history.solve(
         replace(
             prior,
@@ -111,6 +111,17 @@ def _sightings(history: History, prior: Prior) -> tuple[np.ndarray, np.ndarray]:
     power[~((left < SEEN) & (found.change < FAILED_STEP)[:, None, None])] = np.nan
     # For a device without readings of its own, most of the variance comes from its neighbours' wide priors.
     return power, variance.clip(0) * np.isin(np.arange(len(size)), device)[:, None]
+
+
+def _beside_a_power_meter(history: History) -> np.ndarray:
+    """By device. Any other that is left too free chases the noise of the voltage readings, and the solver fails."""
+    channels, branches = history.sensors.channels, history.feeder.branches
+    at_meter = np.isin(branches.ends, channels.node[channels.of("p", "q") & (history.wiring.device < 0)]).any(
+        axis=1
+    )
+    return np.isin(
+        np.arange(len(history.feeder.devices)), [*branches.device[at_meter], *history.wiring.device]
+    )
 
 
 def rescale_hidden(prior: Prior, hidden: np.ndarray, found: Posterior) -> Prior:

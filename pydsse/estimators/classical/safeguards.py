@@ -259,9 +259,7 @@ class Safeguards:
 
         step, gain = np.concatenate([row, event_row]), np.concatenate([fault, event[event_row, device]])
         group = np.concatenate([self._group[channel], device])
-        may_join = np.concatenate([np.ones(len(row), bool), seen[event_row, device]]) & (
-            gain > 2 * self._limit**2
-        )
+        may_join = np.concatenate([fault > 2 * self._limit**2, seen[event_row, device]])
         chosen = _best_few(step, group, gain, may_join, 2 ** (turn - 1))
         faults, events = chosen[chosen < len(row)], chosen[chosen >= len(row)] - len(row)
         wrong[row[faults], channel[faults]] = True

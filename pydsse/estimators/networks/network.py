@@ -43,14 +43,16 @@ class Network(nn.Module):
     def device(self) -> torch.device:
         return self.usual_state.device
 
-    def forward(self, readings: Tensor, sigma: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes standardised (batch, window, channels), with NaN for gaps.
+    def forward(
+        self, readings: Tensor, sigma: Tensor, completed: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Takes standardised (batch, window, channels), with NaN for gaps, and the path's completion if it is known.
 
         Gives the coefficients of the window's last steps (all, or one), and the readings as the network saw them.
         """
         hidden = readings.isnan()
         if self.path is not None:
-            filled = self.path.completed(readings, sigma)
+            filled = self.path.completed(readings, sigma) if completed is None else completed
         elif self.settings.refined:
             filled = readings.masked_fill(hidden, 0)
         else:  # a gap reads as 0 kW or 0 V
