@@ -15,7 +15,7 @@ from pydsse.estimators.classical.wiring import Wiring
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.measure import Snapshots, base_case, measure
 from pydsse.metering.sensors import Sensors
-from pydsse.physics.posterior import Snapshot
+from pydsse.physics.posterior import Observations
 from pydsse.physics.solver import Solver
 
 SOURCE_SPREAD = 0.01
@@ -102,7 +102,7 @@ class Dense:
         problem = Problem(self.prior, self.sensors, Wiring(self.sensors.channels, np.zeros(0, int)))
         problem.tolerance = 1e-6
         more = np.full((len(values), problem.wiring.more_channels), np.nan)
-        return problem.posterior(Snapshot(values, more, np.tile(state, (len(values), 1))))
+        return problem.posterior(Observations(values, more, np.tile(state, (len(values), 1))))
 
 
 @pytest.mark.parametrize(

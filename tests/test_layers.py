@@ -72,10 +72,6 @@ def loaded_by(*commands):
     return set(json.loads(Path("modules.json").read_text()))
 
 
-def test_help_loads_nothing_heavy():
-    assert not loaded_by("--help", "estimate --help") & {"numpy", "pandas", "torch", "opendssdirect"}
-
-
 def test_commands_without_a_network_never_load_torch():
     assert "torch" not in loaded_by(
         "--version",

@@ -28,7 +28,7 @@ class Gaussian:
 
 
 @dataclass
-class Snapshot:
+class Observations:
     """What differs from step to step. Each array has a row a step; None is nothing."""
 
     values: np.ndarray  # the readings, NaN where missing
@@ -38,13 +38,13 @@ class Snapshot:
     slack: np.ndarray | None = None  # (steps, devices) added to its variance
     free_slack: np.ndarray | None = None
 
-    def __getitem__(self, rows: np.ndarray | slice) -> "Snapshot":
+    def __getitem__(self, rows: np.ndarray | slice) -> "Observations":
         taken = {name: array[rows] for name, array in vars(self).items() if array is not None}
-        return Snapshot(**taken)
+        return Observations(**taken)
 
 
 @dataclass
-class Solution:
+class PointEstimate:
     """Each array has a row a step."""
 
     voltages: np.ndarray
@@ -60,7 +60,7 @@ class Solution:
 
 
 @dataclass
-class Posterior(Solution):
+class Posterior(PointEstimate):
     """Complex variances are those of the real and of the imaginary part."""
 
     expected: np.ndarray  # by channel, as are the next two
@@ -97,11 +97,11 @@ class Conditioner:
             Solver(circuit, root).native, network, nodes, free, readings, device_readings, variable_of_control
         )
 
-    def solution(self, prior: Gaussian, given: Snapshot, tolerance: float) -> Solution:
-        return Solution(**self._filled(prior, given, tolerance, {}))
+    def solution(self, prior: Gaussian, given: Observations, tolerance: float) -> PointEstimate:
+        return PointEstimate(**self._filled(prior, given, tolerance, {}))
 
     def posterior(
-        self, prior: Gaussian, given: Snapshot, tolerance: float, strain: bool = False
+        self, prior: Gaussian, given: Observations, tolerance: float, strain: bool = False
     ) -> Posterior:
         steps, devices = len(given.values), self._devices
         out = _by_step(
@@ -117,9 +117,9 @@ class Conditioner:
         return Posterior(**self._filled(prior, given, tolerance, out))
 
     def _filled(
-        self, prior: Gaussian, given: Snapshot, tolerance: float, out: dict[str, np.ndarray]
+        self, prior: Gaussian, given: Observations, tolerance: float, out: dict[str, np.ndarray]
     ) -> dict[str, np.ndarray]:
-        """`out` and the arrays of a Solution."""
+        """`out` and the arrays of a PointEstimate."""
         (steps, columns), rank = given.values.shape, prior.factors.shape[1]
         free, devices, channels = self._free, self._devices, self._channels
         values = given.values

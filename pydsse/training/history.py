@@ -10,7 +10,7 @@ from pydsse.estimators.classical.problem import Problem
 from pydsse.estimators.classical.safeguards import Safeguards
 from pydsse.estimators.classical.wiring import SOURCE_VARIABLES, Wiring
 from pydsse.metering.readings import Readings
-from pydsse.physics.posterior import Posterior, Snapshot
+from pydsse.physics.posterior import Observations, Posterior
 
 MAX_VALUES = 4_000_000  # of steps × nodes, in one pass
 RUN = 8  # steps are taken in runs, so that each has neighbours in time
@@ -74,7 +74,7 @@ class History:
             (np.abs(self.values - middle) > reach) & (reach > 0) & ~self.sensors.channels.of("vang", "iang")
         ] = np.nan
 
-    def given(self, prior: Prior, rows: np.ndarray | slice) -> tuple[Problem, Snapshot]:
+    def given(self, prior: Prior, rows: np.ndarray | slice) -> tuple[Problem, Observations]:
         problem = Problem(prior, self.sensors, self.wiring)
         known = known_controls(self._readings, prior, self.travel)
         return problem, problem.snapshot(self.values[rows], self.time[rows], known, self._steps[rows])

@@ -8,7 +8,7 @@ from pydsse.estimators.classical.prior import TAP_SPREAD, Prior
 from pydsse.estimators.classical.problem import FAILED_STEP, Problem, redundancy
 from pydsse.estimators.classical.wiring import SOURCE_VARIABLES, bus_tree, regulator_table
 from pydsse.grid.feeder import Feeder
-from pydsse.physics.posterior import Posterior, Snapshot
+from pydsse.physics.posterior import Observations, Posterior
 from pydsse.physics.solver import Solver
 from pydsse.training.history import History
 from pydsse.training.loads import refit_hidden, rescale_hidden
@@ -85,7 +85,7 @@ def _pushed_out_of_band(history: History, found: Posterior) -> np.ndarray:
 
 
 def _evidence(
-    history: History, prior: Prior, given: Snapshot, found: Posterior
+    history: History, prior: Prior, given: Observations, found: Posterior
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each free variable's mean and variance, each zero unless significant, and the larger significance.
 
@@ -156,7 +156,7 @@ def _path_drops(feeder: Feeder, prior: Prior) -> np.ndarray:
 
 
 def _with_model_error(
-    history: History, prior: Prior, problem: Problem, given: Snapshot, found: Posterior
+    history: History, prior: Prior, problem: Problem, given: Observations, found: Posterior
 ) -> Prior:
     """Wrong impedances show as lasting offsets of the voltage readings, and understated noise as scatter."""
     channels, count = history.sensors.channels, history.values.shape[1]

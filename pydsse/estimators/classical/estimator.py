@@ -15,7 +15,7 @@ from pydsse.estimators.classical.safeguards import Safeguards, Suspects
 from pydsse.estimators.classical.wiring import SOURCE_VARIABLES, Wiring
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
-from pydsse.physics.posterior import Posterior, Snapshot, Solution
+from pydsse.physics.posterior import Observations, PointEstimate, Posterior
 
 MOST_SURPRISE = 3.0
 FACTOR_DOUBT = 0.035  # the variance that each of many learned factors adds, by fitting the history too well
@@ -68,7 +68,7 @@ class ClassicalEstimator(Estimator):
                 estimate = self._with_sigmas(estimate, found)
             yield dataclasses.replace(estimate, suspects=_suspect_table(readings, rows, suspects, known))
 
-    def _settled_controls(self, problem: Problem, given: Snapshot, found: Posterior) -> np.ndarray:
+    def _settled_controls(self, problem: Problem, given: Observations, found: Posterior) -> np.ndarray:
         """Moves each doubtful control to its likeliest position, and solves again from there."""
         assert given.state is not None and given.free_slack is not None
         which, controls = problem.wiring.doubtful, np.s_[:, SOURCE_VARIABLES:]
@@ -97,7 +97,12 @@ class ClassicalEstimator(Estimator):
         return state
 
     def _estimate(
-        self, problem: Problem, time: pd.DatetimeIndex, given: Snapshot, found: Solution, state: np.ndarray
+        self,
+        problem: Problem,
+        time: pd.DatetimeIndex,
+        given: Observations,
+        found: PointEstimate,
+        state: np.ndarray,
     ) -> Estimate:
         count = given.values.shape[1] - np.isnan(given.values).sum(axis=1)
         used = np.maximum(count - (~np.isnan(given.values[:, problem.is_control])).sum(axis=1), 1)

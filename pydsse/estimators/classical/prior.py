@@ -12,7 +12,6 @@ SHARED_SPREAD, OWN_SPREAD, POWER_FACTOR_SPREAD = 0.6, 0.4, 0.15  # of nominal po
 SOURCE_SPREAD, ANGLE_SPREAD, UNBALANCE_SPREAD = 0.03, 0.02, 0.002  # per unit, and radians
 TAP_SPREAD = 0.05
 PLACEHOLDER_KVA = 0.05
-CLOCK_FEATURES = 11
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,7 +19,7 @@ class Prior:
     """Set points are  mean + clock_features(time) · by_clock + factors · z + own,  with z standard normal."""
 
     mean: np.ndarray  # (devices,) kVA
-    by_clock: np.ndarray  # (CLOCK_FEATURES or 0, devices) kVA
+    by_clock: np.ndarray  # (features or 0, devices) kVA
     timezone: str  # of that clock; empty if the history's stamps had none
     factors: np.ndarray  # (devices, rank) kVA
     own: np.ndarray  # (devices, 3): the covariance of P and Q as PP, PQ, QQ

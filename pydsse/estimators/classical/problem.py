@@ -11,7 +11,7 @@ from pydsse.estimators.classical.prior import Prior, turned
 from pydsse.estimators.classical.wiring import SOURCE_VARIABLES, Wiring, regulator_table
 from pydsse.metering.channels import ANGLES, Channels
 from pydsse.metering.sensors import Sensors
-from pydsse.physics.posterior import Gaussian, Posterior, Snapshot, Solution
+from pydsse.physics.posterior import Gaussian, Observations, PointEstimate, Posterior
 
 EXACT = 1e-5  # of a channel's scale: the least sigma, which keeps exact readings that repeat each other apart
 # What a Gauss-Newton step leaves is about its square. Exact readings deserve a further step.
@@ -78,13 +78,13 @@ class Problem:
 
     def snapshot(
         self, values: np.ndarray, time: pd.DatetimeIndex, known: Knowledge, rows: slice | np.ndarray
-    ) -> Snapshot:
+    ) -> Observations:
         """`values` and `time` are those of the `rows`, and `known` is of all steps."""
         more = np.full((self.wiring.more_channels, len(values)), np.nan).T
         more[:, : len(self._relay_volts)] = np.where(
             known.by_relay[rows][:, self._relay_control], self._relay_volts, np.nan
         )
-        given, state = Snapshot(values, more, shift=self.prior.shift(time)), known.state[rows]
+        given, state = Observations(values, more, shift=self.prior.shift(time)), known.state[rows]
         if len(self.wiring.doubtful) or (state != self.sensors.channels.feeder.state).any():
             given.state = state.copy()
         if len(self.wiring.doubtful):
@@ -93,18 +93,18 @@ class Problem:
             )
         return given
 
-    def solve(self, given: Snapshot) -> Solution:
+    def solve(self, given: Observations) -> PointEstimate:
         return self.wiring.conditioner.solution(self.gaussian, given, self.tolerance)
 
-    def posterior(self, given: Snapshot, strain: bool = False) -> Posterior:
+    def posterior(self, given: Observations, strain: bool = False) -> Posterior:
         return self.wiring.conditioner.posterior(self.gaussian, given, self.tolerance, strain)
 
-    def evidence(self, given: Snapshot) -> Posterior:
+    def evidence(self, given: Observations) -> Posterior:
         """For judging readings. Loads that rise together would look like broken meters to a prior that ignores it."""
         gaussian = replace(self.gaussian, factors=self.prior.factors, own=self.prior.own)
         return self.wiring.conditioner.posterior(gaussian, given, self.tolerance, strain=True)
 
-    def solve_with_error_bars(self, given: Snapshot) -> Posterior:
+    def solve_with_error_bars(self, given: Observations) -> Posterior:
         """Independent loads' errors cancel, and real ones do not. So the bars count the correlation even where the estimate does not."""
         gaussian = self.gaussian
         if self.prior.independent:  # the loads' own variances already hold a part of what the factors add
@@ -112,7 +112,7 @@ class Problem:
         return self.wiring.conditioner.posterior(gaussian, given, self.tolerance)
 
     def _probe(self, values: np.ndarray, slack: np.ndarray | None = None) -> Posterior:
-        given = Snapshot(values[None], np.full((1, self.wiring.more_channels), np.nan))
+        given = Observations(values[None], np.full((1, self.wiring.more_channels), np.nan))
         given.slack = None if slack is None else slack[None]
         controls = self.prior.free_variance[SOURCE_VARIABLES:, 0][self.wiring.doubtful]
         given.free_slack = np.pad(controls, (SOURCE_VARIABLES, 0))[None]

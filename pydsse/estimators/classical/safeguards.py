@@ -14,7 +14,7 @@ import numpy as np
 from pydsse.estimators.classical.problem import FAILED_STEP, Problem, redundancy
 from pydsse.metering.channels import ANGLES
 from pydsse.metering.measure import wrapped
-from pydsse.physics.posterior import Posterior, Snapshot, Solution
+from pydsse.physics.posterior import Observations, PointEstimate, Posterior
 
 FALSE_ALARMS = 0.02  # the share of clean steps that get a second look
 HEAVY_TAIL = 8.0  # sigmas that a load may stray from its prior without one, among a few hundred readings
@@ -51,7 +51,7 @@ class Safeguards:
         self._group = np.where(self._is_local, self._device, len(self._size) + np.arange(self._count))
         self._metered = max(len(np.unique(self._device[self._is_local])), 1)
 
-    def review(self, given: Snapshot, found: Solution, blocks: bool = True) -> Suspects:
+    def review(self, given: Observations, found: PointEstimate, blocks: bool = True) -> Suspects:
         """Mends `given` and `found` where they need it. Steps inform each other only within a BLOCK."""
         values, alarms = given.values, self._alarms(given.values, found)
         score = found.score.copy(order="F") if alarms.any() else found.score
@@ -65,8 +65,8 @@ class Safeguards:
 
     def _mend(
         self,
-        given: Snapshot,
-        found: Solution,
+        given: Observations,
+        found: PointEstimate,
         score: np.ndarray,
         rows: np.ndarray,
         biased: np.ndarray | None,
@@ -136,7 +136,7 @@ class Safeguards:
         step, channel = np.nonzero(rejected)
         return Suspects(rows[step], channel, expected[step, channel], sigmas[step, channel])
 
-    def _alarms(self, values: np.ndarray, found: Solution) -> np.ndarray:
+    def _alarms(self, values: np.ndarray, found: PointEstimate) -> np.ndarray:
         alarms, score = ~(found.change < FAILED_STEP), found.score[:, : self._count]
         largest = np.fmax(np.fmax.reduce(score, initial=0), -np.fmin.reduce(score, initial=0))
         columns = np.flatnonzero(largest > self._limit)
@@ -145,7 +145,7 @@ class Safeguards:
         alarms |= ((size > self._limit) & ~tolerated).any(axis=1)
         return alarms
 
-    def _biased(self, values: np.ndarray, found: Solution) -> np.ndarray | None:
+    def _biased(self, values: np.ndarray, found: PointEstimate) -> np.ndarray | None:
         """A voltage meter on the wrong phase can be too close to show in one step, but not in many."""
         columns = np.flatnonzero(self._problem.is_voltage)
         if len(values) < BLOCK // 4 or len(columns) < 3:
@@ -268,7 +268,7 @@ class Safeguards:
 
     def _lasting(
         self,
-        given: Snapshot,
+        given: Observations,
         score: np.ndarray,
         beside: np.ndarray,
         row: np.ndarray,
