@@ -7,11 +7,13 @@ from . import options
 from .output import progress_bar, say, show, show_facts, show_json, show_table
 
 if TYPE_CHECKING:
+    from pydsse.metering.layout import Layout
     from pydsse.results.summary import Summary
 
 _SHOWN_ROWS = 10
 
 
+@options.reads_tables
 def estimate(
     subject: Annotated[
         str, Argument(metavar="MODEL|FEEDER", help="A model's folder, or " + options.FEEDER_HELP)
@@ -32,18 +34,11 @@ def estimate(
     json: Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")] = False,
     force: options.Force = False,
     device: options.Device = None,
-    quantities: options.As = None,
-    time_column: options.TimeColumn = None,
-    day_first: options.DayFirst = None,
-    timezone: options.Timezone = None,
-    decimal: options.Decimal = None,
-    duplicates: options.Duplicates = "refuse",
-    every: options.Every = None,
-    energy_hours: options.EnergyHours = None,
-    unit_check: options.UnitCheck = True,
+    *,
+    layout: "Layout",
 ) -> None:
     """Estimate the voltages from meter readings."""
-    layout, bounds = options.layout_of(locals()), options.limits_of(limits)
+    bounds = options.limits_of(limits)
     from pydsse.job import estimate_to_files
 
     wanted = {"voltages": out, "devices": devices, "lines": lines, "suspects": suspects, "steps": steps}

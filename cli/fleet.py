@@ -1,16 +1,20 @@
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from . import options
 from .output import progress_bar, say, show, show_json, show_table
 
+if TYPE_CHECKING:
+    from pydsse.metering.layout import Layout
+
 _SHOWN_ROWS = 20
 _SHOWN = {"name": "feeder", "nodes_outside": "nodes outside", "steps_outside": "steps outside", "steps": "of"}
 
 
+@options.reads_tables
 def fleet(
     manifest: Annotated[
         Path, Argument(help="A table feeder,readings and optionally name,sensors,history,model.")
@@ -32,18 +36,11 @@ def fleet(
     limits: options.Limits = "0.95,1.05",
     json: options.Json = False,
     force: Annotated[bool, Option("--force", help="Redo the feeders that have not changed, too.")] = False,
-    quantities: options.As = None,
-    time_column: options.TimeColumn = None,
-    day_first: options.DayFirst = None,
-    timezone: options.Timezone = None,
-    decimal: options.Decimal = None,
-    duplicates: options.Duplicates = "refuse",
-    every: options.Every = None,
-    energy_hours: options.EnergyHours = None,
-    unit_check: options.UnitCheck = True,
+    *,
+    layout: "Layout",
 ) -> None:
     """Train and estimate many feeders, and rank them by voltage violations."""
-    layout, bounds = options.layout_of(locals()), options.limits_of(limits)
+    bounds = options.limits_of(limits)
     from pydsse.fleets import run
 
     out = out or run.default_out(manifest)

@@ -1,12 +1,16 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from . import options
 from .output import progress_bar, show
 
+if TYPE_CHECKING:
+    from pydsse.metering.layout import Layout
 
+
+@options.reads_tables
 def generate(
     feeder: options.Feeder,
     scenario: Annotated[
@@ -26,15 +30,10 @@ def generate(
     seed: options.Seed = 0,
     out: options.OutFolder = None,
     force: options.Force = False,
-    quantities: options.As = None,
-    time_column: options.TimeColumn = None,
-    day_first: options.DayFirst = None,
-    timezone: options.Timezone = None,
-    decimal: options.Decimal = None,
-    duplicates: options.Duplicates = "refuse",
+    *,
+    layout: "Layout",
 ) -> None:
     """Simulate a feeder, and store its readings and true voltages."""
-    layout = options.layout_of(locals())
     import pydsse
 
     with progress_bar() as progress:

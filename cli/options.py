@@ -1,14 +1,14 @@
 """Options that several commands share."""
 
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from pydsse.errors import InputError
-
-if TYPE_CHECKING:
-    from pydsse.metering.readings import Layout
 
 FEEDER_HELP = "ieee13, ieee34, ieee37, ieee123 or the path of an OpenDSS script."
 Feeder = Annotated[str, Argument(help=FEEDER_HELP, metavar="FEEDER")]
@@ -23,42 +23,60 @@ Gaps = Annotated[
 Report = Annotated[Path | None, Option(help="Write a self-contained HTML page.")]
 SensorsFile = Annotated[Path | None, Option(help="A table channel,sigma, and optionally meter,scale.")]
 
-As = Annotated[
-    list[str] | None,
-    Option("--as", metavar="NAME=QUANTITY", help="What a file or a column holds, or ignore."),
-]
-TimeColumn = Annotated[str | None, Option(help="The column of time stamps.")]
-DayFirst = Annotated[
-    bool | None, Option("--day-first/--month-first", help="The order in a date such as 01/02/2024.")
-]
-Timezone = Annotated[str | None, Option(help="The zone of local stamps, such as America/Chicago.")]
-Decimal = Annotated[str | None, Option(help="The decimal mark, where a table leaves it open.")]
-Duplicates = Annotated[str, Option(help="For two values at one time: refuse, first, last or mean.")]
-Every = Annotated[str | None, Option(help="Round the stamps to a grid, such as 15min.")]
-EnergyHours = Annotated[
-    float | None, Option(help="The interval of kWh readings, where their stamps do not show it.")
-]
-UnitCheck = Annotated[
-    bool,
-    Option(
-        "--unit-check/--no-unit-check", help="Refuse readings that are plainly in the wrong unit or sign."
-    ),
-]
 Limits = Annotated[str, Option(metavar="LOW,HIGH", help="The allowed voltages, per unit.")]
 
+_LAYOUT = {  # by Layout's field: the type, the default and the option
+    "quantities": (
+        list[str],
+        None,
+        Option("--as", metavar="NAME=QUANTITY", help="What a file or a column holds, or ignore."),
+    ),
+    "time_column": (str, None, Option(help="The column of time stamps.")),
+    "day_first": (
+        bool,
+        None,
+        Option("--day-first/--month-first", help="The order in a date such as 01/02/2024."),
+    ),
+    "timezone": (str, None, Option(help="The zone of local stamps, such as America/Chicago.")),
+    "decimal": (str, None, Option(help="The decimal mark, where a table leaves it open.")),
+    "duplicates": (str, "refuse", Option(help="For two values at one time: refuse, first, last or mean.")),
+    "every": (str, None, Option(help="Round the stamps to a grid, such as 15min.")),
+    "energy_hours": (
+        float,
+        None,
+        Option(help="The interval of kWh readings, where their stamps do not show it."),
+    ),
+    "unit_check": (
+        bool,
+        True,
+        Option(
+            "--unit-check/--no-unit-check", help="Refuse readings that are plainly in the wrong unit or sign."
+        ),
+    ),
+}
 
-def layout_of(given: dict[str, object]) -> "Layout":
-    """From a command's arguments, which name the table options as Layout does."""
-    from dataclasses import fields
 
-    from pydsse.metering.readings import Layout
+def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the table reader's options, which reach it together as `layout`."""
 
-    values: dict = {field.name: given[field.name] for field in fields(Layout) if field.name in given}
-    pairs = [text.rpartition("=") for text in values.get("quantities") or ()]
-    if not all(name for name, _, _ in pairs):
-        raise InputError("--as takes NAME=QUANTITY, such as --as power_real=p")
-    values["quantities"] = {name: quantity for name, _, quantity in pairs}
-    return Layout(**values)
+    @wraps(command)
+    def with_layout(**given: Any) -> None:
+        from pydsse.metering.layout import Layout
+
+        fields = {name: given.pop(name) for name in _LAYOUT}
+        pairs = [text.rpartition("=") for text in fields.pop("quantities") or ()]
+        if not all(name for name, _, _ in pairs):
+            raise InputError("--as takes NAME=QUANTITY, such as --as power_real=p")
+        command(**given, layout=Layout({name: quantity for name, _, quantity in pairs}, **fields))
+
+    own = [parameter for name, parameter in signature(command).parameters.items() if name != "layout"]
+    added = [
+        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option])
+        for name, (kind, default, option) in _LAYOUT.items()
+    ]
+    vars(with_layout)["__signature__"] = Signature([*own, *added])
+    with_layout.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}
+    return with_layout
 
 
 def limits_of(text: str) -> tuple[float, float]:

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -8,7 +8,11 @@ from pydsse.errors import InputError
 from . import options
 from .output import progress_bar, say, show
 
+if TYPE_CHECKING:
+    from pydsse.metering.layout import Layout
 
+
+@options.reads_tables
 def train(
     paths: Annotated[
         list[Path] | None, Argument(metavar="[DATASET]", help="By default, the newest under datasets/.")
@@ -35,6 +39,7 @@ def train(
     heads: Annotated[int | None, Option(help="Attention heads.")] = None,
     groups: Annotated[int | None, Option(help="Groups of heads that share keys and values.")] = None,
     window: Annotated[int | None, Option(help="Steps that a sequence model sees.")] = None,
+    rank: Annotated[int | None, Option(help="Factors in the linear path; 0 for no such path.")] = None,
     batch_size: Annotated[int | None, Option(help="Windows in an update.")] = None,
     learning_rate: Annotated[float | None, Option(help="Adam's highest rate.")] = None,
     physics_weight: Annotated[float | None, Option(help="The weight of the current loss.")] = None,
@@ -45,15 +50,8 @@ def train(
     resume: Annotated[
         bool, Option("--resume", help="Continue the same command from its last checkpoint.")
     ] = False,
-    quantities: options.As = None,
-    time_column: options.TimeColumn = None,
-    day_first: options.DayFirst = None,
-    timezone: options.Timezone = None,
-    decimal: options.Decimal = None,
-    duplicates: options.Duplicates = "refuse",
-    every: options.Every = None,
-    energy_hours: options.EnergyHours = None,
-    unit_check: options.UnitCheck = True,
+    *,
+    layout: "Layout",
 ) -> None:
     """Train a model on a dataset, or on a feeder's meter history."""
     given = dict(locals())
@@ -78,7 +76,7 @@ def train(
         "feeder": feeder,
         "readings": readings,
         "sensors": sensors,
-        "layout": options.layout_of(given),
+        "layout": layout,
         "controls": controls,
     }
     with progress_bar() as progress:

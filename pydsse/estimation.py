@@ -4,15 +4,16 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from pydsse import storage
+from pydsse import limits, storage
 from pydsse.errors import InputError
 from pydsse.estimators.base import Estimate, Estimator, chunk_steps
 from pydsse.estimators.store import load_model
 from pydsse.grid.feeder import Feeder
 from pydsse.loading import as_feeder
 from pydsse.metering.cells import Source
+from pydsse.metering.layout import Layout
 from pydsse.metering.plausibility import read_plausible
-from pydsse.metering.readings import Layout, Readings
+from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import SensorFile
 from pydsse.progress import Progress, silent
 
@@ -58,4 +59,7 @@ def estimate(
 ) -> Estimate:
     """`readings` and `sensors` are paths or DataFrames. `uncertainty=False` skips the sigmas and changes no voltage."""
     model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress)
+    if len(table) > chunk_steps(model.feeder):
+        needed = 64.0 * len(table) * (len(model.feeder.nodes) + len(model.feeder.devices))
+        limits.require_memory(needed, "keeping these estimates", "use estimate_to_files")
     return Estimate.joined(list(model.chunks(table, chunk_steps(model.feeder), uncertainty)))

@@ -10,7 +10,7 @@ from pydsse.estimators.base import Estimator, chunk_steps
 from pydsse.grid.feeder import Feeder
 from pydsse.loading import files_of
 from pydsse.metering.cells import Source
-from pydsse.metering.readings import Layout
+from pydsse.metering.layout import Layout
 from pydsse.progress import Progress, silent
 from pydsse.reports.history import History
 from pydsse.results import files

@@ -98,6 +98,22 @@ def test_too_many_channels(monkeypatch):
         pydsse.estimate("ieee13", write("r.csv", "time,v:675.1,v:675.2\n2024-01-01,2400,2400\n"))
 
 
+def test_a_clean_table_has_the_same_limits(monkeypatch):
+    frame = pd.DataFrame(
+        {"v:675.1": 2400.0, "v:675.2": 2400.0}, pd.date_range("2024-01-01", periods=100_000, freq="min")
+    )
+    frame.rename_axis("time").to_parquet("r.parquet")
+    for name, value, readings, cause in (
+        ("STEPS", 99_999, frame, "100,000 time stamps"),
+        ("CHANNELS", 1, frame, "2 channels"),
+        ("FILE_BYTES", 2_000_000, "r.parquet", "unpacked"),
+        ("memory_bytes", lambda: 1e8, frame, "use estimate_to_files"),
+    ):
+        with monkeypatch.context() as patch, pytest.raises(pydsse.InputError, match=cause):
+            patch.setattr(limits, name, value)
+            pydsse.estimate("ieee13", readings)
+
+
 def test_a_container_limits_the_memory(monkeypatch):
     monkeypatch.setattr(
         limits, "_CONTAINER_LIMITS", [write("none", "max\n"), write("some", "500000000\n"), "absent"]

@@ -7,7 +7,7 @@ import pytest
 import pydsse
 from pydsse import InputError, Layout
 from pydsse.estimation import prepare
-from pydsse.metering.plausibility import check_plausible
+from pydsse.metering.plausibility import read_plausible
 from pydsse.metering.readings import read_readings
 
 
@@ -22,7 +22,7 @@ def scaled(frame, pattern, factor):
 
 def refusal(frame, feeder):
     try:
-        check_plausible(read_readings(frame, feeder))
+        read_plausible(frame, feeder, None, None)
     except InputError as error:
         return str(error)
     return ""

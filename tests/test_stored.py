@@ -160,7 +160,9 @@ def test_every_index_of_a_stored_feeder_is_checked_on_loading():
                 pydsse.load_model("wls")
 
 
-@pytest.mark.parametrize("name", ["wls/feeder.safetensors", "dt/model.safetensors"])
+@pytest.mark.parametrize(
+    "name", ["wls/feeder.safetensors", "bayes/model.safetensors", "dt/model.safetensors"]
+)
 def test_every_array_of_the_wrong_length_is_refused(name):
     folder = copy_of(Path(name).parent.name)
     arrays, layout = arrays_of(name)

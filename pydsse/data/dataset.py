@@ -16,8 +16,9 @@ import pyarrow.parquet
 from pydsse import storage
 from pydsse.errors import InputError
 from pydsse.grid.feeder import Feeder
+from pydsse.metering.layout import Layout
 from pydsse.metering.measure import Snapshots
-from pydsse.metering.readings import Layout, Readings, read_readings
+from pydsse.metering.readings import Readings, read_readings
 from pydsse.metering.sensors import Sensors, write_sensors
 from pydsse.records import read_record, write_record
 

@@ -16,8 +16,9 @@ from pydsse.grid.feeder import Feeder
 from pydsse.loading import as_feeder, files_of
 from pydsse.metering.cells import Source
 from pydsse.metering.degrade import check_gaps, draw_gaps, with_noise
+from pydsse.metering.layout import Layout
 from pydsse.metering.measure import measure
-from pydsse.metering.readings import Layout, Readings
+from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import plan_sensors
 from pydsse.progress import Progress, silent
 

@@ -12,7 +12,9 @@ from pydsse.errors import InputError, PydsseWarning, some_of
 from pydsse.grid import builtin
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.cells import Source
-from pydsse.metering.readings import Layout, read_readings
+from pydsse.metering.layout import Layout
+from pydsse.metering.plausibility import check_plausible
+from pydsse.metering.readings import read_readings
 
 SERIES_STEPS, UNIFORM_STEPS = 3580, 10_000  # the two papers' sizes
 
@@ -127,6 +129,7 @@ def _from_table(
         )
     if len(set(channels.keys)) < len(channels):
         raise InputError("the profiles give both the power and the energy of one device")
+    check_plausible(table, layout, "Convert the profiles")
     if available < (steps or 1):
         raise InputError(
             f"the profiles have {len(table):,} rows, too few for {steps or 1:,} steps from step {start:,}"

@@ -103,9 +103,9 @@ def read_cells(
         raise InputError(f"{path} is in a format that pydsse does not read; save it as xlsx or CSV")
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
-            table = pyarrow.parquet.ParquetFile(
-                path, page_checksum_verification=True, pre_buffer=False
-            ).read()
+            file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
+            _require_room(8 * file.metadata.num_rows * file.metadata.num_columns, path)
+            table = file.read()
             return _cells(str(path), stem, table.column_names, table.columns, decimal)
         if path.suffix.lower() in (".xlsx", ".xlsm"):
             return _cells(str(path), stem, *_from_workbook(path, is_heading), decimal)
@@ -126,6 +126,11 @@ def read_cells(
     ) as error:
         hint = "; save it as UTF-8" if "UTF" in str(error).upper() else ""
         raise InputError(f"{path} cannot be read: {' '.join(str(error).split())[:200]}{hint}") from None
+
+
+def _require_room(size_bytes: int, path: Path) -> None:
+    limits.require(size_bytes, limits.FILE_BYTES, f"bytes in {path}, unpacked")
+    limits.require_memory(2 * size_bytes, f"reading {path}", "split it by time")
 
 
 def _cells(
@@ -297,8 +302,7 @@ def _body(
         for batch in reader:
             batches.append(batch)
             size += batch.get_total_buffer_size()
-            limits.require(size, limits.FILE_BYTES, f"bytes in {path}, unpacked")
-            limits.require_memory(2 * size, f"reading {path}", "split it by time")
+            _require_room(size, path)
             if ragged:
                 break
     if ragged:

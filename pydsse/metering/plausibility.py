@@ -15,8 +15,9 @@ from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.cells import Source
 from pydsse.metering.channels import Channels
+from pydsse.metering.layout import Layout
 from pydsse.metering.measure import base_case, measure, wrapped
-from pydsse.metering.readings import Layout, Readings, read_readings
+from pydsse.metering.readings import Readings, read_readings
 from pydsse.metering.recent import KEPT
 from pydsse.metering.sensors import SensorFile
 
@@ -25,7 +26,7 @@ MOST = 0.75  # of a kind's channels
 DAYLIGHT_HOURS = 16
 TOO_LARGE, TOO_SMALL = 60, 1 / 200  # times the base case
 _UNITS = {"p": ("W", "kW", "MW"), "q": ("var", "kvar", "Mvar"), "i": ("mA", "A", "kA")}
-_SCALE = "give them a scale of {} in the sensors file"
+_SCALE = "they need a scale of {}"
 _SIGN = (
     "have the opposite sign: consumption is positive, so generation and the source read negative; "
     + _SCALE.format(-1)
@@ -132,19 +133,20 @@ def read_plausible(
     known: SensorFile | None = None,
 ) -> Readings:
     readings = read_readings(sources, feeder, sensors, layout, known)
-    if layout is None or layout.unit_check:
-        check_plausible(readings)
+    check_plausible(readings, layout, "A sensors file can rename and scale them")
     return readings
 
 
-def check_plausible(readings: Readings) -> None:
+def check_plausible(readings: Readings, layout: Layout | None, remedy: str) -> None:
+    if layout and not layout.unit_check:
+        return
     with np.errstate(divide="ignore", invalid="ignore"):
         sample = _Sample(readings)
         units = [*_voltages(sample), *_angles(sample), *_taps(sample), *_sizes(sample)]
         findings = units + ([*_swaps(sample)] or [*_signs(sample)])
     if findings:
         raise InputError(
-            f"{'. '.join(findings[:4])}. If the readings are right as they are, give --no-unit-check"
+            f"{'. '.join(findings[:4])}. {remedy}; if they are right as they are, give --no-unit-check"
         )
 
 

@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from pydsse import limits
 from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.cells import Source
 from pydsse.metering.channels import Channels, normalised
 from pydsse.metering.energy import energy_as_power
-from pydsse.metering.layout import Layout as Layout
+from pydsse.metering.layout import Layout
 from pydsse.metering.recent import KEPT, ByValue, channels_of
 from pydsse.metering.sensors import SensorFile, Sensors, default_sensors, read_sensor_file
 from pydsse.metering.series import CHANNEL, Namer, read_blocks
@@ -55,6 +56,8 @@ def read_readings(
     time, channels, values = _clean_frame(several, feeder, listed, layout) or _any_tables(
         several, feeder, listed, layout
     )
+    limits.require(len(time), limits.STEPS, "time stamps")
+    limits.require(len(channels), limits.CHANNELS, "channels")
     found, scale = _described(channels, listed, known or _NO_SENSORS)
     if scale is not None:
         values = values * scale

@@ -17,8 +17,9 @@ from pydsse.grid.feeder import Feeder
 from pydsse.loading import as_feeder
 from pydsse.metering.cells import Source
 from pydsse.metering.degrade import check_gaps, draw_gaps
+from pydsse.metering.layout import Layout
 from pydsse.metering.plausibility import read_plausible
-from pydsse.metering.readings import Layout, Readings
+from pydsse.metering.readings import Readings
 from pydsse.progress import Progress, silent
 
 

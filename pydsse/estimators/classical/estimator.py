@@ -32,7 +32,9 @@ class ClassicalEstimator(Estimator):
 
     @classmethod
     def restored(cls, kind: str, sensors: Sensors, parameters: dict[str, Any]) -> Self:
-        return cls(kind, sensors, Prior(**parameters))
+        prior = Prior(**parameters)
+        prior.validate(sensors.channels.feeder)
+        return cls(kind, sensors, prior)
 
     def _prepared(self, sensors: Sensors, doubtful: np.ndarray) -> tuple[Problem, Safeguards]:
         """Kept for the next call, which in service brings the same sensors."""

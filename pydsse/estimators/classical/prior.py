@@ -12,6 +12,7 @@ SHARED_SPREAD, OWN_SPREAD, POWER_FACTOR_SPREAD = 0.6, 0.4, 0.15  # of nominal po
 SOURCE_SPREAD, ANGLE_SPREAD, UNBALANCE_SPREAD = 0.03, 0.02, 0.002  # per unit, and radians
 TAP_SPREAD = 0.05
 PLACEHOLDER_KVA = 0.05
+CLOCK_FEATURES = 11
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +20,7 @@ class Prior:
     """Set points are  mean + clock_features(time) · by_clock + factors · z + own,  with z standard normal."""
 
     mean: np.ndarray  # (devices,) kVA
-    by_clock: np.ndarray  # (features or 0, devices) kVA
+    by_clock: np.ndarray  # (CLOCK_FEATURES or 0, devices) kVA
     timezone: str  # of that clock; empty if the history's stamps had none
     factors: np.ndarray  # (devices, rank) kVA
     own: np.ndarray  # (devices, 3): the covariance of P and Q as PP, PQ, QQ
@@ -32,6 +33,23 @@ class Prior:
     model_error: np.ndarray  # (nodes,) per unit at the mean load, from wrong impedances
     excess: dict[str, float]  # by quantity, noise beyond the declared, as a share of the channel's scale
     independent: bool  # estimate as if the devices were uncorrelated, as classical pseudo-measurements do
+
+    def validate(self, feeder: Feeder) -> None:
+        """Checks the sizes of a prior that came from a file."""
+        devices, controls = len(feeder.devices), len(feeder.controls)
+        shapes = (
+            (self.mean, (devices,)),
+            (self.by_clock, (CLOCK_FEATURES * bool(len(self.by_clock)), devices)),
+            (self.factors, (devices, self.factors.shape[1])),
+            (self.own, (devices, 3)),
+            (self.free_mean, (SOURCE_VARIABLES + controls, 2)),
+            (self.free_variance, (SOURCE_VARIABLES + controls, 2)),
+            (self.follows, (controls,)),
+            (self.drift, (controls,)),
+            (self.model_error, (len(feeder.nodes),)),
+        )
+        if any(array.shape != shape for array, shape in shapes):
+            raise ValueError("the prior does not fit its feeder")
 
     @property
     def variance(self) -> np.ndarray:
