@@ -1,24 +1,21 @@
-"""Outputs that appear whole or not at all, and the manifests of stored datasets, models and results."""
+"""Outputs that appear whole or not at all."""
 
 import errno
 import itertools
-import json
 import os
 import re
 import shutil
 import sys
 import unicodedata
 import uuid
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydsse.errors import InputError
+from pydsse.manifests import read_manifest
 
-FORMATS = {"dataset": 1, "model": 1, "result": 1}
 PathLike = str | os.PathLike[str]
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -196,62 +193,6 @@ def staged_file(out: PathLike, force: bool = False) -> Iterator[Path]:
         check_file_is_free(out, force)
         _ready_to_replace(partial, target)
         partial.replace(target)
-
-
-def checksum(path: Path) -> int:
-    total = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            total = zlib.crc32(block, total)
-    return total
-
-
-def write_manifest(folder: Path, kind: str, facts: dict[str, Any], checksums: dict[str, int | None]) -> None:
-    """`checksums` holds those that are known already. None marks a file that users may edit."""
-    files = {
-        p.name: checksums[p.name] if p.name in checksums else checksum(p) for p in sorted(folder.iterdir())
-    }
-    manifest = {"format": FORMATS[kind], **facts, "files": files}
-    (folder / f"{kind}.json").write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
-
-
-def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any]:
-    path = folder / f"{kind}.json"
-    if not path.is_file():
-        raise InputError(
-            f"{folder} is not a pydsse {kind}: "
-            + (f"it has no {path.name}" if folder.exists() else "it does not exist")
-        )
-    with refusing_damage(path):
-        manifest = json.loads(path.read_text(encoding="utf-8"))
-        version, _ = int(manifest["format"]), dict(manifest["files"])
-    if verify and version > FORMATS[kind]:
-        raise InputError(
-            f"{folder} has {kind} format {version}, and this pydsse reads up to {FORMATS[kind]}; upgrade pydsse"
-        )
-    return manifest
-
-
-def verified(folder: Path, manifest: dict[str, Any], name: str) -> Path:
-    path = folder / name
-    if not path.is_file():
-        raise InputError(f"{path} is missing")
-    if name not in manifest["files"] or manifest["files"][name] not in (None, checksum(path)):
-        raise InputError(f"{path} is damaged: it has changed since it was written")
-    return path
-
-
-@contextmanager
-def refusing_damage(path: Path) -> Iterator[None]:
-    """Whatever goes wrong while a stored file is decoded, the file is at fault."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        raise InputError(
-            f"{path} is damaged: {type(error).__name__}: {str(error).splitlines()[0][:150] if str(error) else ''}"
-        ) from None
 
 
 def stored(kind: str) -> list[Path]:

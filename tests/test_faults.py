@@ -26,7 +26,7 @@ import os, signal, sys, pydsse.results.summary, pydsse.storage as storage
 from pydsse.cli.main import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number = int(sys.argv.pop(1))
-storage.write_manifest = pydsse.results.summary.Tally.add = lambda *_: os.kill(os.getpid(), number)
+manifests.write_manifest = pydsse.results.summary.Tally.add = lambda *_: os.kill(os.getpid(), number)
 main()
 """
 COMMANDS = {

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A package or module imports only those before it. docs/architecture.md describes them.
-LAYERS = """errors progress limits records storage grid physics loading metering data estimators training evaluation
+LAYERS = """errors progress limits records manifests storage grid physics loading metering data estimators training evaluation
     estimation results reports job fleets bench""".split()
 
 

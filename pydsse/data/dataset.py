@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from pydsse import storage
+from pydsse import manifests, storage
 from pydsse.errors import InputError
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.layout import Layout
@@ -47,8 +47,8 @@ class Dataset:
 
     def __init__(self, path: storage.PathLike) -> None:
         self.path = Path(path)
-        self.manifest = storage.read_manifest(self.path, "dataset")
-        with storage.refusing_damage(self.path):
+        self.manifest = manifests.read_manifest(self.path, "dataset")
+        with manifests.refusing_damage(self.path):
             self.id, self.steps = str(self.manifest["id"]), int(self.manifest["steps"])
             self.is_series, self.hours = self.manifest["scenario"] != "uniform", float(self.manifest["hours"])
         known = self.steps - round(TEST_SHARE * self.steps)
@@ -72,7 +72,7 @@ class Dataset:
     @cached_property
     def readings(self) -> Readings:
         table, sensors = (
-            storage.verified(self.path, self.manifest, name) for name in ("readings.parquet", "sensors.csv")
+            manifests.verified(self.path, self.manifest, name) for name in ("readings.parquet", "sensors.csv")
         )
         readings = read_readings(table, self.feeder, sensors, Layout(energy_hours=self.hours))
         if len(readings) != self.steps:
@@ -84,8 +84,8 @@ class Dataset:
         """Mapped from disk, so only the steps that are used get read."""
         arrays = []
         for name, (kind, width) in _widths(self.feeder).items():
-            path = storage.verified(self.path, self.manifest, f"{name}.npy")
-            with storage.refusing_damage(path):
+            path = manifests.verified(self.path, self.manifest, f"{name}.npy")
+            with manifests.refusing_damage(path):
                 arrays.append(
                     np.asarray(np.load(path, mmap_mode="r" if all(width) else None, allow_pickle=False))
                 )
@@ -102,8 +102,8 @@ def load_dataset(path: storage.PathLike | None = None) -> Dataset:
 
 
 def read_stored_feeder(folder: Path, manifest: dict[str, Any]) -> Feeder:
-    path = storage.verified(folder, manifest, "feeder.safetensors")
-    with storage.refusing_damage(path):
+    path = manifests.verified(folder, manifest, "feeder.safetensors")
+    with manifests.refusing_damage(path):
         feeder = read_record(Feeder, path)
         feeder.validate()
         if feeder.fingerprint != manifest["fingerprint"]:
@@ -126,7 +126,7 @@ class DatasetWriter(ExitStack):
                 file, {"descr": np.dtype(kind).str, "fortran_order": False, "shape": (steps, *width)}
             )
             file.flush()
-            self._checksums[name] = storage.checksum(path)
+            self._checksums[name] = manifests.checksum(path)
         self._background = self.enter_context(ThreadPoolExecutor(1))
         self._writing: Future[None] | None = None
 
@@ -181,6 +181,6 @@ class DatasetWriter(ExitStack):
             "fingerprint": self._feeder.fingerprint,
             **facts,
         }
-        storage.write_manifest(
+        manifests.write_manifest(
             self._folder, "dataset", facts, checksums | {"readings.parquet": None, "sensors.csv": None}
         )

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from pydsse import storage
+from pydsse import manifests, storage
 from pydsse.data.dataset import read_stored_feeder
 from pydsse.errors import InputError
 from pydsse.estimators.base import Estimator
@@ -48,17 +48,17 @@ def write_model(model: Estimator, folder: Path, facts: dict[str, Any]) -> None:
     write_record({"sensors": sensors, "parameters": model.parameters()}, folder / "model.safetensors")
     write_record(model.feeder.portable(), folder / "feeder.safetensors")
     identity = {"model": model.kind, "feeder": model.feeder.name, "fingerprint": model.feeder.fingerprint}
-    storage.write_manifest(folder, "model", identity | facts, {})
+    manifests.write_manifest(folder, "model", identity | facts, {})
 
 
 def load_model(path: storage.PathLike, device: str | None = None) -> Estimator:
     folder = Path(path)
-    manifest = storage.read_manifest(folder, "model")
+    manifest = manifests.read_manifest(folder, "model")
     feeder, file = (
         read_stored_feeder(folder, manifest),
-        storage.verified(folder, manifest, "model.safetensors"),
+        manifests.verified(folder, manifest, "model.safetensors"),
     )
-    with storage.refusing_damage(file):
+    with manifests.refusing_damage(file):
         stored = read_record(dict, file)
         channels = parse_channels(feeder, stored["sensors"]["channels"])
         sensors = Sensors(

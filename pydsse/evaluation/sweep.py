@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pydsse import storage
+from pydsse import manifests, storage
 from pydsse.data.dataset import Dataset, load_dataset
 from pydsse.errors import InputError
 from pydsse.estimators.base import NO_READINGS, Estimate, Estimator, chunk_steps
@@ -50,7 +50,7 @@ def choose(
 
 
 def _fact(folder: Path, kind: str, key: str) -> Any:
-    return storage.read_manifest(folder, kind, verify=False).get(key)
+    return manifests.read_manifest(folder, kind, verify=False).get(key)
 
 
 def _dataset_of(model: Estimator) -> Path:

@@ -12,7 +12,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pydsse import storage
+from pydsse import manifests, storage
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 from pydsse.estimators.store import load_model
 from pydsse.fleets.manifest import Entry
@@ -108,16 +108,16 @@ def _estimated(entry: Entry, job: Job) -> Outcome:
             )
         notes = tuple(dict.fromkeys(notes + _notes(caught)))
         facts = {"inputs": for_results, "notes": notes, "summary": summary}
-        storage.write_manifest(staged.path, "result", facts, {})
+        manifests.write_manifest(staged.path, "result", facts, {})
     return Outcome("estimated", summary, notes)
 
 
 def _finished(folder: Path, inputs: str) -> Outcome | None:
     with suppress(InputError, KeyError):
-        manifest = storage.read_manifest(folder, "result")
+        manifest = manifests.read_manifest(folder, "result")
         if manifest["inputs"] == inputs:
             for name in manifest["files"]:
-                storage.verified(folder, manifest, name)
+                manifests.verified(folder, manifest, name)
             return Outcome("unchanged", manifest["summary"], tuple(manifest["notes"]))
     return None
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from pydsse import storage
+from pydsse import manifests
 from pydsse.errors import InputError, PydsseWarning
 from pydsse.grid.feeder import Feeder
 from pydsse.metering import cells
@@ -100,7 +100,7 @@ def read_sensor_file(source: cells.Source, feeder: Feeder) -> SensorFile:
     if isinstance(source, pd.DataFrame):
         return _from_frame(ByValue(source.copy()), feeder)
     path = cells.existing_file(source, "sensors")
-    return _from_file(path, storage.checksum(path), feeder)
+    return _from_file(path, manifests.checksum(path), feeder)
 
 
 @lru_cache(KEPT)

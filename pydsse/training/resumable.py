@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from pydsse import storage
+from pydsse import manifests, storage
 from pydsse.data.dataset import Dataset
 from pydsse.errors import InputError
 from pydsse.estimators.networks.settings import Settings
@@ -42,7 +42,7 @@ def train_network(
         )
     run = Run(dataset, kind, settings, chosen, seed)
     if resume:
-        with storage.refusing_damage(checkpoint):
+        with manifests.refusing_damage(checkpoint):
             run.restore(read_record(dict, checkpoint))
     due = 0.0
 
