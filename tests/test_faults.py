@@ -22,7 +22,7 @@ resource = pytest.importorskip("resource")
 
 # The real command, which signals itself once it has written part of its output.
 SIGNALLED = """
-import os, signal, sys, pydsse.results.summary, pydsse.storage as storage
+import os, signal, sys, pydsse.results.summary, pydsse.manifests as manifests
 from pydsse.cli.main import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number = int(sys.argv.pop(1))
