@@ -18,7 +18,7 @@ from pydsse.evaluation.sweep import degraded
 from pydsse.grid.feeder import Feeder
 from pydsse.physics.native import Product
 
-OTHER_STARTS = {"smartds-p1u": (0, 17_280, 25_920), "iowa240": (0, 3600, 5100)}
+OTHER_STARTS = {"smartds-p1u": (5000, 12_000, 19_500, 28_000), "iowa240": (400, 1500, 4000)}
 RATIOS = (0.0, 0.4)
 FAULTS, FAULTY_SHARE = ("20 sigma", "×1000", "flipped sign"), 0.02
 HEADER = [f"{kind}, {ratio:.0%}" for kind in ("wls", "bayes", "feeder") for ratio in RATIOS]

@@ -16,7 +16,7 @@ from pydsse.training.loads import refit_hidden, rescale_hidden
 SIGNIFICANT = 4.0  # standard errors
 PROBE = 1e-5  # a spread too small to matter, which still shows which way the readings pull
 MAX_STRUCTURES = 6
-UNSEEN_IMPEDANCE_ERROR = 0.025
+UNSEEN_IMPEDANCE_ERROR = 0.06  # the standard deviation of an error within ±10%
 
 
 def learn_network(history: History, start: Prior, hidden: np.ndarray) -> Prior:
@@ -194,9 +194,13 @@ def _with_model_error(
         shares = np.r_[0, np.geomspace(1e-3, 1, 60)][:, None]
         expected = doubt[kept] + shares**2 * at_meters[kept]
         evidence = -(offset[kept] ** 2 / expected + np.log(expected)).sum(axis=1)
+        seen = shares[evidence.argmax(), 0] * (evidence.max() > evidence[0] + 6)
         # No model is exact, so an error too small for the meters to show is assumed as far as they allow.
-        share = min(UNSEEN_IMPEDANCE_ERROR, shares[evidence > evidence.max() - 0.5].max())
-        if evidence.max() > evidence[0] + 6:
-            share = max(share, shares[evidence.argmax(), 0])
-        error = share * reach * history.feeder.energised
+        allowed = shares[evidence > evidence.max() - 3].max() * np.maximum(
+            reach, np.sqrt(np.median(at_meters))
+        )
+        error = (
+            np.maximum(seen * reach, np.minimum(UNSEEN_IMPEDANCE_ERROR * reach, allowed))
+            * history.feeder.energised
+        )
     return replace(prior, model_error=error, excess=excess)

@@ -17,7 +17,7 @@ from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 from pydsse.physics.posterior import Observations, PointEstimate, Posterior
 
-MOST_SURPRISE = 3.0
+SURPRISE_RANGE = (0.85, 6.0)  # by which a step scales its variances
 FACTOR_DOUBT = 0.035  # the variance that each of many learned factors adds, by fitting the history too well
 
 
@@ -124,8 +124,7 @@ class ClassicalEstimator(Estimator):
             else 0
         )
         widening = np.sqrt(
-            np.clip(found.surprise, 1, MOST_SURPRISE)
-            * (1 + FACTOR_DOUBT * max(prior.factors.shape[1] - 6, 0))
+            np.clip(found.surprise, *SURPRISE_RANGE) * (1 + FACTOR_DOUBT * max(prior.factors.shape[1] - 6, 0))
         )[:, None]
         for sigma, unit, error in (
             (found.v_sigma, feeder.base_volts, prior.model_error),
