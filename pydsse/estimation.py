@@ -60,6 +60,6 @@ def estimate(
     """`readings` and `sensors` are paths or DataFrames. `uncertainty=False` skips the sigmas and changes no voltage."""
     model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress)
     if len(table) > chunk_steps(model.feeder):
-        needed = 64.0 * len(table) * (len(model.feeder.nodes) + len(model.feeder.devices))
+        needed = 32.0 * len(table) * (len(model.feeder.nodes) + len(model.feeder.devices))
         limits.require_memory(needed, "keeping these estimates", "use estimate_to_files")
-    return Estimate.joined(list(model.chunks(table, chunk_steps(model.feeder), uncertainty)))
+    return Estimate.joined(model.chunks(table, chunk_steps(model.feeder), uncertainty), table.time)

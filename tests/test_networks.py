@@ -41,7 +41,7 @@ def live34(opendss, tmp_path_factory):
 
 
 def estimate(model, readings, size=1000):
-    return Estimate.joined(list(model.chunks(readings, size)))
+    return Estimate.joined(model.chunks(readings, size), readings.time)
 
 
 def changed(readings, where, value):

@@ -1,8 +1,9 @@
 """What every estimator is, and what it returns."""
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -52,18 +53,24 @@ class Estimate:
         return np.array(STATUSES)[self.code]
 
     @classmethod
-    def joined(cls, parts: list["Estimate"]) -> "Estimate":
-        first = parts[0]
-        if len(parts) == 1:
+    def joined(cls, parts: Iterator["Estimate"], time: pd.DatetimeIndex) -> "Estimate":
+        """Each part is copied as it comes, so that the next can reuse its memory."""
+        first = next(parts)
+        if len(first.time) == len(time):
             return first
-        whole: dict[str, Any] = {"time": first.time.append([part.time for part in parts[1:]])}
-        for field in fields(cls):
-            pieces = [getattr(part, field.name) for part in parts]
-            if isinstance(pieces[0], np.ndarray):
-                whole[field.name] = np.concatenate(pieces)
-            elif isinstance(pieces[0], pd.DataFrame):
-                whole[field.name] = pd.concat(pieces, ignore_index=True)
-        return replace(first, **whole)
+        arrays = {name: each for name, each in vars(first).items() if isinstance(each, np.ndarray)}
+        whole: dict[str, Any] = {
+            name: np.empty_like(each, shape=(len(time), *each.shape[1:])) for name, each in arrays.items()
+        }
+        done, suspects = 0, []
+        for part in itertools.chain([first], parts):
+            for name, array in whole.items():
+                array[done : done + len(part.time)] = getattr(part, name)
+            done += len(part.time)
+            suspects.append(part.suspects)
+        if first.suspects is not None:
+            whole["suspects"] = pd.concat(suspects, ignore_index=True)
+        return replace(first, time=time, **whole)
 
 
 class Estimator(ABC):

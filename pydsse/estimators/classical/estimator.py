@@ -118,34 +118,35 @@ class ClassicalEstimator(Estimator):
         feeder, prior = self.feeder, self.prior
         first, second = feeder.floating_pairs.T
         v_ll_sigma = np.sqrt(found.variance[:, found.variance.shape[1] - len(first) :].clip(0))
-        loading = (
-            np.abs(found.power).sum(axis=1, keepdims=True) / (np.abs(prior.mean).sum() + 1e-9)
-            if prior.model_error.any()
-            else 0
+        power = found.power.view(np.float64)
+        loading = np.abs(power, out=power).sum(axis=1) / (
+            np.abs([prior.mean.real, prior.mean.imag]).sum() + 1e-9
         )
-        widening = np.sqrt(
-            np.clip(found.surprise, *SURPRISE_RANGE) * (1 + FACTOR_DOUBT * max(prior.factors.shape[1] - 6, 0))
-        )[:, None]
-        for sigma, unit, error in (
-            (found.v_sigma, feeder.base_volts, prior.model_error),
-            (found.vang_sigma, np.degrees(1), prior.model_error),
-            (v_ll_sigma, 3**0.5 * feeder.base_volts[first], prior.model_error[second]),
+        widening = np.clip(found.surprise, *SURPRISE_RANGE) * (
+            1 + FACTOR_DOUBT * max(prior.factors.shape[1] - 6, 0)
+        )
+        widening[estimate.code == FAILED] = np.nan
+        for sigma, error in (
+            (found.v_sigma, feeder.base_volts * prior.model_error),
+            (found.vang_sigma, np.degrees(prior.model_error)),
+            (v_ll_sigma, 3**0.5 * feeder.base_volts[first] * prior.model_error[second]),
         ):
-            sigma *= widening
-            if error.any():
-                sigma[:] = np.sqrt(sigma**2 + (loading * (unit * error)) ** 2)
-            sigma[estimate.code == FAILED] = np.nan
-        p_sigma, q_sigma = (
-            np.sqrt(part.clip(0)) * feeder.live_devices
-            for part in (found.power_variance.real, found.power_variance.imag)
-        )
+            sigma *= sigma
+            sigma *= widening[:, None]
+            sigma += np.outer(loading**2, error**2)
+            np.sqrt(sigma, out=sigma)
+        found.power_variance[:, ~feeder.live_devices] = 0
+        variance = found.power_variance.view(np.float64)
+        spread = np.sqrt(
+            np.abs(variance, out=variance), out=variance
+        )  # round-off can leave a zero just below
         return dataclasses.replace(
             estimate,
             v_sigma=found.v_sigma,
             vang_sigma=found.vang_sigma,
             v_ll_sigma=v_ll_sigma,
-            p_sigma=p_sigma,
-            q_sigma=q_sigma,
+            p_sigma=spread[:, ::2],
+            q_sigma=spread[:, 1::2],
         )
 
 
