@@ -1,5 +1,6 @@
 """The pydsse command, and its exit status: 0 done, 2 bad input, 1 anything else."""
 
+import gc
 import signal
 import sys
 import warnings
@@ -79,4 +80,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a kill also clears partial outputs
-    sys.exit(run(sys.argv[1:]))
+    gc.set_threshold(100_000)  # imports make many objects and no garbage
+    status = run(sys.argv[1:])
+    gc.freeze()  # or Python would search them all again as it exits
+    sys.exit(status)

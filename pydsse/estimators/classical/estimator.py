@@ -179,7 +179,7 @@ def _suspect_table(readings: Readings, rows: slice, found: Suspects, known: Know
     step, channel, expected, sigmas = map(np.concatenate, zip(*parts, strict=True))
     if not len(step) and readings.time.tz is None:
         return _NO_SUSPECTS.copy(deep=False)
-    names = pd.Series(channels.names, dtype=str).array[channel]
+    names = pd.array([channels.names[k] for k in channel.tolist()], dtype=str)
     table = {
         "time": readings.time[step],
         "channel": names,

@@ -65,7 +65,10 @@ class Prior:
         if not len(self.by_clock):
             return None
         local = time.tz_convert(self.timezone) if time.tz and self.timezone else time
-        return (clock_features(local) @ self.by_clock.view(np.float64)).view(np.complex128)
+        # Not by BLAS, whose threads would then spin on the cores that the solver needs.
+        return np.einsum("tf,fd->td", clock_features(local), self.by_clock.view(np.float64)).view(
+            np.complex128
+        )
 
 
 def clock_features(time: pd.DatetimeIndex) -> np.ndarray:
