@@ -15,16 +15,22 @@
 #include <sys/mman.h>
 #endif
 
-#if defined(PYDSSE_X86_VECTORS)
-#define PYDSSE_VARIANTS(X)                                                              \
-    X(avx512, __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) \
-    X(avx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))           \
-    X(baseline, true) X(scalar, true)
-#elif defined(PYDSSE_VECTORS)
-#define PYDSSE_VARIANTS(X) X(baseline, true) X(scalar, true)
+#ifdef PYDSSE_HAS_AVX512
+#define PYDSSE_AVX512(X) X(avx512, __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
 #else
-#define PYDSSE_VARIANTS(X) X(scalar, true)
+#define PYDSSE_AVX512(X)
 #endif
+#ifdef PYDSSE_HAS_AVX2
+#define PYDSSE_AVX2(X) X(avx2, __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#else
+#define PYDSSE_AVX2(X)
+#endif
+#ifdef PYDSSE_HAS_BASELINE
+#define PYDSSE_BASELINE(X) X(baseline, true)
+#else
+#define PYDSSE_BASELINE(X)
+#endif
+#define PYDSSE_VARIANTS(X) PYDSSE_AVX512(X) PYDSSE_AVX2(X) PYDSSE_BASELINE(X) X(scalar, true)
 
 namespace pydsse {
 
