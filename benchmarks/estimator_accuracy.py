@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import opendssdirect
 import pandas as pd
-from public_series import add_arguments, frame_of, meter_history, series
+from public_series import add_arguments, meter_history, series
 from study import Study, parser
 
 import pydsse
@@ -70,7 +70,7 @@ def cell(subject: Subject, dataset: Dataset, frame: pd.DataFrame) -> str:
 
 def with_faults(subject: Subject, dataset: Dataset, seed: int) -> list[str]:
     readings, random = degraded(dataset, 0, "reading", None, seed), np.random.default_rng([seed, 4])
-    clean, shape = frame_of(readings), readings.values.shape
+    clean, shape = readings.to_frame(), readings.values.shape
     fault = np.where(random.random(shape) < FAULTY_SHARE, random.integers(len(FAULTS), size=shape), -1)
     sigma = readings.sensors.sigma(readings.values)
     wrong = [clean + 20 * sigma * random.choice([-1, 1], shape), 1000 * clean, -clean]
@@ -89,8 +89,8 @@ def with_faults(subject: Subject, dataset: Dataset, seed: int) -> list[str]:
 def control_rows(study: Study, name: str) -> Iterator[list[str]]:
     """The default series, in which the regulators and capacitors move."""
     dataset = study.dataset(name, name)
-    frames = [frame_of(degraded(dataset, ratio, "reading", None, study.seed)) for ratio in RATIOS]
-    history = frame_of(dataset.readings[dataset.history])
+    frames = [degraded(dataset, ratio, "reading", None, study.seed).to_frame() for ratio in RATIOS]
+    history = dataset.readings[dataset.history].to_frame()
     for label, columns in (
         ("reported", history.columns),
         ("not reported", history.columns.difference(dataset.feeder.controls)),
@@ -118,7 +118,7 @@ def main() -> None:
     for name in given.feeders:
         feeder, rows = pydsse.load_feeder(given.public_data / "feeders" / name / "Master.dss"), []
         for label, dataset in cases(study, given.public_data, name, given.steps):
-            frames = [frame_of(degraded(dataset, ratio, "reading", None, study.seed)) for ratio in RATIOS]
+            frames = [degraded(dataset, ratio, "reading", None, study.seed).to_frame() for ratio in RATIOS]
             models = subjects(study, dataset, feeder)
             rows.append(
                 [label, *(cell(each, dataset, frame) for each in models.values() for frame in frames)]

@@ -10,7 +10,6 @@ import pandas as pd
 from study import Study
 
 from pydsse.data.dataset import Dataset
-from pydsse.metering.readings import Readings
 
 SERIES = {"smartds-p1u": (8640, None), "iowa240": (2160, "loads-2017.csv.gz")}  # first step, profiles
 METER_NOISE = 0.01
@@ -47,13 +46,9 @@ def series(
     )
 
 
-def frame_of(readings: Readings) -> pd.DataFrame:
-    return pd.DataFrame(readings.values, readings.time, readings.sensors.channels.names)
-
-
 def meter_history(dataset: Dataset, seed: int) -> dict[str, Any]:
     """What a utility has from earlier meter reads: the live channels, and every load's P and Q. No true voltage."""
-    feeder, frame = dataset.feeder, frame_of(dataset.readings[dataset.history])
+    feeder, frame = dataset.feeder, dataset.readings[dataset.history].to_frame()
     drawn, loads = (
         dataset.truth.drawn[dataset.history][:, feeder.loads],
         np.array(feeder.devices)[feeder.loads],

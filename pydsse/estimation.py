@@ -59,7 +59,8 @@ def estimate(
 ) -> Estimate:
     """`readings` and `sensors` are paths or DataFrames. `uncertainty=False` skips the sigmas and changes no voltage."""
     model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress)
-    if len(table) > chunk_steps(model.feeder):
+    size = chunk_steps(model.feeder)
+    if len(table) > size:
         needed = 32.0 * len(table) * (len(model.feeder.nodes) + len(model.feeder.devices))
         limits.require_memory(needed, "keeping these estimates", "use estimate_to_files")
-    return Estimate.joined(model.chunks(table, chunk_steps(model.feeder), uncertainty), table.time)
+    return Estimate.joined(model.chunks(table, size, uncertainty), table.time)

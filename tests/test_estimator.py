@@ -21,8 +21,7 @@ class Case:
 
     def __init__(self, folder, name, **options):
         self.folder, self.data = folder, pydsse.generate(name, steps=1500, out=folder / "data", **options)
-        readings, self.feeder = self.data.readings, self.data.feeder
-        table = pd.DataFrame(readings.values, readings.time, readings.sensors.channels.names)
+        table, self.feeder = self.data.readings.to_frame(), self.data.feeder
         self.history, self.live = table.iloc[self.data.history], table.iloc[self.data.test]
         self.truth = self.data.truth[self.data.test]
         self.subjects = {kind: pydsse.train(self.data, kind, out=folder / kind) for kind in ("wls", "bayes")}

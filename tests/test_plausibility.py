@@ -81,7 +81,7 @@ def test_nominal_loads_may_be_far_off(series13, frame, factor):
 @pytest.mark.parametrize("name", ["ieee13", "ieee37"])
 def test_reverse_flow_from_pv_is_accepted_in_any_window(name):
     readings = pydsse.generate(name, steps=192, start=15_000, pv=1.5, controls="frozen").readings
-    frame = pd.DataFrame(readings.values, readings.time, readings.sensors.channels.names)
+    frame = readings.to_frame()
     assert frame["p:sourcebus.1"].max() > 0
     for length in (1, 12, 48, 192):
         for first in range(0, 192, max(1, length // 4)):
@@ -98,7 +98,7 @@ def test_the_check_stops_an_estimate_unless_it_is_switched_off(series13, frame):
 def test_a_real_year_of_loads_is_accepted(public_data):
     feeder = pydsse.load_feeder(public_data / "feeders/iowa240/Master.dss")
     readings = read_readings(public_data / "feeders/iowa240/loads-2017.csv.gz", feeder)
-    frame = pd.DataFrame(readings.values, readings.time, readings.sensors.channels.names)
+    frame = readings.to_frame()
     assert not any(
         refusal(part, feeder) for part in (frame, *(frame[k : k + 1] for k in range(0, len(frame), 97)))
     )

@@ -110,7 +110,7 @@ def test_any_table_survives_any_way_of_saving_it(feeder, known, seed):
         frame = random_table(known, draw)
         Path("readings.csv").write_bytes((text := written(frame, draw)).encode())
         readings = read_readings("readings.csv", feeder)
-        found = pd.DataFrame(readings.values, readings.time, readings.sensors.channels.names)
+        found = readings.to_frame()
         assert found.index.tolist() == frame.index.tolist(), text
         np.testing.assert_array_equal(found[frame.columns], frame, text)
 

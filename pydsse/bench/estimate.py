@@ -10,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 
 from pydsse.bench.radial import Radial, grid_model, radial_feeder, records
@@ -56,7 +55,7 @@ def benchmark(
                 continue
             steps = slice(HISTORY_STEPS, HISTORY_STEPS + batch)
             live, truth = readings[steps], voltages[steps]
-            frame = pd.DataFrame(live.values, index=live.time, columns=list(live.sensors.channels.names))
+            frame = live.to_frame()
             ours = {
                 "wls": partial(estimate, models["wls"], frame, uncertainty=False),
                 "wls_with_bars": partial(estimate, models["wls"], frame),

@@ -164,10 +164,11 @@ class Feeder(_ReadOnly):
             (self.regulators[:, 0].astype(int), len(self.controls)),
             (self.regulators[:, 1:3].astype(int), nodes + 1),
         ]
-        if self.buses.coordinates.shape != (len(self.buses.names), 2) or self.branches.ends.shape[1:] != (2,):
-            raise ValueError("the feeder's arrays differ in size")
-        if any(array.shape != (size,) for array, size in sizes) or any(
-            m.shape != (rows, nodes) for m, rows in matrices
+        if (
+            self.buses.coordinates.shape != (len(self.buses.names), 2)
+            or self.branches.ends.shape[1:] != (2,)
+            or any(array.shape != (size,) for array, size in sizes)
+            or any(m.shape != (rows, nodes) for m, rows in matrices)
         ):
             raise ValueError("the feeder's arrays differ in size")
         if any(index.dtype.kind != "i" or ((index < 0) | (index >= limit)).any() for index, limit in ranges):

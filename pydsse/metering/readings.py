@@ -38,6 +38,9 @@ class Readings:
     def __getitem__(self, steps: slice | np.ndarray) -> "Readings":
         return Readings(self.time[steps], self.values[steps], self.sensors)
 
+    def to_frame(self) -> pd.DataFrame:
+        return pd.DataFrame(self.values, self.time, self.sensors.channels.names)
+
     def columns(self, which: np.ndarray) -> "Readings":
         return Readings(self.time, self.values[:, which], self.sensors[which])
 
