@@ -27,7 +27,7 @@ import pyarrow.parquet
 import torch
 
 import pydsse
-from pydsse.estimators.neural import NeuralEstimator
+from pydsse.neural.estimator import NeuralEstimator
 from pydsse.physics.posterior import Conditioner
 
 DAY, WEEK, YEAR = 96, 672, 35_040

@@ -10,13 +10,13 @@ from public_series import add_arguments, meter_history, series
 from study import Study, parser
 
 import pydsse
-from pydsse.data.dataset import Dataset
-from pydsse.estimation import Subject
-from pydsse.estimators.base import Estimate
-from pydsse.evaluation.metrics import Scorer
-from pydsse.evaluation.sweep import degraded
+from pydsse.estimator.interface import Estimate
 from pydsse.grid.feeder import Feeder
+from pydsse.models.estimate import Subject
+from pydsse.models.evaluate import degraded
+from pydsse.models.metrics import Scorer
 from pydsse.physics.native import Product
+from pydsse.simulation.dataset import Dataset
 
 OTHER_STARTS = {"smartds-p1u": (5000, 12_000, 19_500, 28_000), "iowa240": (400, 1500, 4000)}
 RATIOS = (0.0, 0.4)

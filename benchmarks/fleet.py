@@ -12,7 +12,7 @@ from pathlib import Path
 import pandas as pd
 
 import pydsse
-from pydsse.grid import builtin
+from pydsse.opendss import builtin
 
 HISTORY_STEPS, STEPS = 7 * 96, 96  # a week and a day, at 15 minutes
 

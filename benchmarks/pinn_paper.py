@@ -4,8 +4,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from study import Scores, Study, cpu_seconds, estimates, parser, scores
 
-from pydsse.data.dataset import Dataset
-from pydsse.estimators.base import Estimator
+from pydsse.estimator.interface import Estimator
+from pydsse.simulation.dataset import Dataset
 
 FEEDERS = ("ieee13", "ieee34", "ieee37", "ieee123")
 BASELINE, PINN = "mlp, paper", "pinn, paper"

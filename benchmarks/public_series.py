@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from study import Study
 
-from pydsse.data.dataset import Dataset
+from pydsse.simulation.dataset import Dataset
 
 SERIES = {"smartds-p1u": (8640, None), "iowa240": (2160, "loads-2017.csv.gz")}  # first step, profiles
 METER_NOISE = 0.01

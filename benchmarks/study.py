@@ -11,12 +11,12 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import pydsse
-from pydsse.data.dataset import Dataset
-from pydsse.estimators.base import Estimate, Estimator
-from pydsse.estimators.networks.settings import choose_settings
-from pydsse.evaluation.sweep import Row
+from pydsse.estimator.interface import Estimate, Estimator
 from pydsse.metering.measure import Snapshots
-from pydsse.training.resumable import checkpoint_path
+from pydsse.models.evaluate import Row
+from pydsse.neural.checkpoints import checkpoint_path
+from pydsse.neural.settings import choose_settings
+from pydsse.simulation.dataset import Dataset
 
 Scores = dict[str, Row]  # by a model's label
 NO_READINGS = "no-readings"

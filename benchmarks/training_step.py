@@ -16,12 +16,12 @@ from torch import Tensor
 import pydsse
 from pydsse.bench.kernel import MAX_DENSE_NODES
 from pydsse.bench.timing import race, require_agreement
-from pydsse.data.dataset import Dataset
-from pydsse.estimators.networks.settings import DEFAULTS, choose_settings
 from pydsse.grid.feeder import Feeder
+from pydsse.neural import objective
+from pydsse.neural.settings import DEFAULTS, choose_settings
+from pydsse.neural.training import Run
 from pydsse.physics.tensors import choose_device
-from pydsse.training import objective
-from pydsse.training.loop import Run
+from pydsse.simulation.dataset import Dataset
 
 Loss = Callable[..., Tensor]
 Case = tuple[str, str | None, dict[str, Any]]  # the kind, the preset, and other settings

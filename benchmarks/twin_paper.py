@@ -7,10 +7,10 @@ from matplotlib.figure import Figure
 from public_series import add_arguments, meter_history, series
 from study import NO_READINGS, Scores, Study, cpu_seconds, estimates, parser, scores
 
-from pydsse.data.dataset import Dataset
-from pydsse.estimators.base import Estimator
-from pydsse.estimators.networks.settings import PAPER, SEQUENCE_MODELS
-from pydsse.estimators.neural import NeuralEstimator
+from pydsse.estimator.interface import Estimator
+from pydsse.neural.estimator import NeuralEstimator
+from pydsse.neural.settings import PAPER, SEQUENCE_MODELS
+from pydsse.simulation.dataset import Dataset
 
 TRAINING_RATIO, RATIOS = 0.05, (0.0, 0.05, 0.1, 0.2, 0.3, 0.4)
 SIZES = ("width", "feedforward", "blocks", "epochs", "learning_rate")

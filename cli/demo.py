@@ -9,7 +9,7 @@ from .output import progress_bar, say, show
 def demo() -> None:
     """Generate, train, evaluate and estimate on IEEE 37, in about a minute."""
     import pydsse
-    from pydsse.reports.scores import evaluate_with_report
+    from pydsse.outputs.reports.scores import evaluate_with_report
 
     with progress_bar() as progress:
         say("Simulating five weeks of IEEE 37.")

@@ -7,8 +7,8 @@ from . import options
 from .output import progress_bar, say, show, show_facts, show_json, show_table
 
 if TYPE_CHECKING:
-    from pydsse.metering.layout import Layout
-    from pydsse.results.summary import Summary
+    from pydsse.outputs.summary import Summary
+    from pydsse.tables.layout import Layout
 
 _SHOWN_ROWS = 10
 
@@ -39,7 +39,7 @@ def estimate(
 ) -> None:
     """Estimate the voltages from meter readings."""
     bounds = options.limits_of(limits)
-    from pydsse.job import estimate_to_files
+    from pydsse.outputs.estimate_to_files import estimate_to_files
 
     wanted = {"voltages": out, "devices": devices, "lines": lines, "suspects": suspects, "steps": steps}
     tables = {table: path for table, path in wanted.items() if path}
@@ -62,11 +62,11 @@ def estimate(
 
 
 def show_summary(summary: "Summary") -> None:
-    from pydsse.results import wording
+    from pydsse.outputs import summary_text
 
-    show(f"{summary['feeder']}: {wording.scope(summary)}\n")
-    show_facts(wording.facts(summary))
-    for table in wording.findings(summary):
+    show(f"{summary['feeder']}: {summary_text.scope(summary)}\n")
+    show_facts(summary_text.facts(summary))
+    for table in summary_text.findings(summary):
         cut = f" (the first {_SHOWN_ROWS} of {table.total:,})" * (table.total > _SHOWN_ROWS)
         show(f"\n{table.title}{cut}")
         show_table(table.headings, table.rows[:_SHOWN_ROWS])

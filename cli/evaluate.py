@@ -22,10 +22,10 @@ def evaluate(
     force: options.Force = False,
 ) -> None:
     """Compare models on a dataset's last 20%."""
-    from pydsse.evaluation import sweep
+    from pydsse.models import evaluate as evaluation
 
     ratios, levels = options.numbers("--missing", missing), options.numbers("--noise", noise)
-    loaded, dataset = sweep.choose(models or [], data, device)
+    loaded, dataset = evaluation.choose(models or [], data, device)
     with progress_bar() as progress:
         sweeps: dict[str, Any] = {
             "missing": ratios,
@@ -35,12 +35,12 @@ def evaluate(
             "progress": progress,
         }
         if report:
-            from pydsse.reports.scores import evaluate_with_report
+            from pydsse.outputs.reports.scores import evaluate_with_report
 
             rows = evaluate_with_report(loaded, dataset, report, force, **sweeps)
             say(f"Wrote {report}.")
         else:
-            rows = sweep.evaluate(loaded, dataset, **sweeps)
+            rows = evaluation.evaluate(loaded, dataset, **sweeps)
     if json:
         show_json(rows)
         return
@@ -49,7 +49,7 @@ def evaluate(
 
 
 def show_scores(rows: list[dict[str, Any]]) -> None:
-    from pydsse.results import wording
+    from pydsse.outputs import summary_text
 
-    table = wording.scores(rows)
+    table = summary_text.scores(rows)
     show_table(table.headings, table.rows)

@@ -8,7 +8,7 @@ from . import options
 from .output import progress_bar, say, show, show_json, show_table
 
 if TYPE_CHECKING:
-    from pydsse.metering.layout import Layout
+    from pydsse.tables.layout import Layout
 
 _SHOWN_ROWS = 20
 _SHOWN = {"name": "feeder", "nodes_outside": "nodes outside", "steps_outside": "steps outside", "steps": "of"}

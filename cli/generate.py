@@ -7,7 +7,7 @@ from . import options
 from .output import progress_bar, show
 
 if TYPE_CHECKING:
-    from pydsse.metering.layout import Layout
+    from pydsse.tables.layout import Layout
 
 
 @options.reads_tables

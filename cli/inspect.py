@@ -17,13 +17,13 @@ def inspect(
     force: options.Force = False,
 ) -> None:
     """Summarise a feeder, and list what looks wrong in it."""
-    from pydsse.loading import load_feeder
-    from pydsse.results import inspection, starters
+    from pydsse.opendss.loading import load_feeder
+    from pydsse.outputs import inspection, templates
 
     with warnings.catch_warnings(record=True, action="always", category=PydsseWarning) as caught:
         loaded = load_feeder(feeder)
     if written := [str(path) for path in (write_sensors, write_readings) if path]:
-        starters.write_starters(loaded, write_sensors, write_readings, force)
+        templates.write_starters(loaded, write_sensors, write_readings, force)
     show(f"{loaded.name}\n")
     show_facts(inspection.describe(loaded))
     concerns = [

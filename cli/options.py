@@ -61,7 +61,7 @@ def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def with_layout(**given: Any) -> None:
-        from pydsse.metering.layout import Layout
+        from pydsse.tables.layout import Layout
 
         fields = {name: given.pop(name) for name in _LAYOUT}
         pairs = [text.rpartition("=") for text in fields.pop("quantities") or ()]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from pydsse.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from pydsse.results.wording import Fact
+    from pydsse.outputs.summary_text import Fact
 
 
 def _printable(text: str) -> str:

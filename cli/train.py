@@ -9,7 +9,7 @@ from . import options
 from .output import progress_bar, say, show
 
 if TYPE_CHECKING:
-    from pydsse.metering.layout import Layout
+    from pydsse.tables.layout import Layout
 
 
 @options.reads_tables
@@ -58,7 +58,7 @@ def train(
     from dataclasses import fields
 
     import pydsse
-    from pydsse.estimators.networks.settings import Settings
+    from pydsse.neural.settings import Settings
 
     settings = {
         field.name: given[field.name] for field in fields(Settings) if given.get(field.name) is not None

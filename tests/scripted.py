@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from pydsse.estimators.base import FAILED, OK, Estimate, Estimator
+from pydsse.estimator.interface import FAILED, OK, Estimate, Estimator
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.measure import base_case, measure
 from pydsse.metering.sensors import default_sensors

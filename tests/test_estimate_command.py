@@ -14,8 +14,8 @@ import pytest
 
 import pydsse
 from pydsse.metering.channels import parse_channels
-from pydsse.metering.readings import read_readings
-from pydsse.metering.sensors import read_sensor_file
+from pydsse.tables.reader import read_readings
+from pydsse.tables.sensor_file import read_sensor_file
 
 DOCS = Path(__file__).parents[1] / "docs"
 

@@ -10,10 +10,10 @@ import pytest
 from test_estimator_solver import solved
 
 import pydsse
-from pydsse.estimators.base import Estimate
-from pydsse.grid.builtin import commands
+from pydsse.estimator.interface import Estimate
 from pydsse.metering.degrade import with_noise
 from pydsse.metering.measure import measure
+from pydsse.opendss.builtin import commands
 
 
 class Case:

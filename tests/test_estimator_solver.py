@@ -9,9 +9,9 @@ import scipy.linalg
 import scipy.optimize
 
 import pydsse
-from pydsse.estimators.classical.prior import nominal_prior
-from pydsse.estimators.classical.problem import Problem
-from pydsse.estimators.classical.wiring import Wiring
+from pydsse.estimator.equations import Wiring
+from pydsse.estimator.prior import nominal_prior
+from pydsse.estimator.problem import Problem
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.measure import Snapshots, base_case, measure
 from pydsse.metering.sensors import Sensors

@@ -16,17 +16,17 @@ import pytest
 from opendss_reference import small, write
 
 import pydsse
-from pydsse import storage
+from pydsse.storage import staging
 
 resource = pytest.importorskip("resource")
 
 # The real command, which signals itself once it has written part of its output.
 SIGNALLED = """
-import os, signal, sys, pydsse.results.summary, pydsse.manifests as manifests
+import os, signal, sys, pydsse.outputs.summary, pydsse.storage.manifests as manifests
 from pydsse.cli.main import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number = int(sys.argv.pop(1))
-manifests.write_manifest = pydsse.results.summary.Tally.add = lambda *_: os.kill(os.getpid(), number)
+manifests.write_manifest = pydsse.outputs.summary.Tally.add = lambda *_: os.kill(os.getpid(), number)
 main()
 """
 COMMANDS = {
@@ -156,7 +156,7 @@ def at_once(count, job):
 @pytest.mark.parametrize("out", [None, "output"])
 def test_commands_at_once_never_share_a_folder(out):
     def job(k, meet):
-        with storage.staged_folder("dataset", out, "feeder") as staged:
+        with staging.staged_folder("dataset", out, "feeder") as staged:
             (staged.path / "owner").write_text(str(k))
             meet()
         return staged.final
@@ -169,7 +169,7 @@ def test_commands_at_once_never_share_a_folder(out):
 
 def test_commands_at_once_never_share_a_file():
     def job(k, meet):
-        with storage.staged_file(name) as partial:
+        with staging.staged_file(name) as partial:
             partial.write_text(str(k))
             meet()
         return k
@@ -185,21 +185,21 @@ def test_a_file_system_without_links(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(os, "link", refuse)
-    with storage.staged_file("new.csv") as partial:
+    with staging.staged_file("new.csv") as partial:
         partial.write_text("whole")
     assert contents() == {"new.csv": b"whole"}
 
 
 def test_a_roundabout_path_is_no_way_past_force():
     write("earlier.csv", "earlier")
-    with pytest.raises(pydsse.InputError, match="--force"), storage.staged_file("absent/../earlier.csv"):
+    with pytest.raises(pydsse.InputError, match="--force"), staging.staged_file("absent/../earlier.csv"):
         pass
     assert contents() == {"earlier.csv": b"earlier"}
 
 
 def test_force_keeps_a_private_file_private():
     write("private.csv", "earlier").chmod(0o600)
-    with storage.staged_file("private.csv", force=True) as partial:
+    with staging.staged_file("private.csv", force=True) as partial:
         partial.write_text("later")
     assert (Path("private.csv").stat().st_mode & 0o777, contents()) == (0o600, {"private.csv": b"later"})
 

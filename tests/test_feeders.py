@@ -9,8 +9,8 @@ import pytest
 from opendss_reference import BASES, PUBLIC, TRUNK, round_off, small, worst_pu, write
 
 import pydsse
-from pydsse.grid import builtin
-from pydsse.grid.reader import read_feeder
+from pydsse.opendss import builtin
+from pydsse.opendss.reader import read_feeder
 
 REGULATOR = """new transformer.reg buses=[b c] kvs=[12.47 12.47] kvas=[5000 5000] xhl=0.1
 new regcontrol.reg transformer=reg winding=2 vreg=126 ptratio=60 band=2

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.usefixtures("opendss")
 # Loaded into each worker. A file named after a feeder makes its worker die, or wait, halfway through writing.
 FAULTS = """
 import os, pathlib, signal, time
-from pydsse.results.summary import Tally
+from pydsse.outputs.summary import Tally
 def faulty(self, estimate, add=Tally.add):
     here = pathlib.Path({folder!r})
     if (here / f"die-{{self.feeder.name}}").exists():

@@ -10,8 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A package or module imports only those before it. docs/architecture.md describes them.
-LAYERS = """errors progress limits records manifests storage grid physics loading metering data estimators training evaluation
-    estimation results reports job fleets bench""".split()
+LAYERS = """errors progress limits storage grid physics opendss metering tables simulation estimator neural models
+    outputs fleets bench""".split()
 
 
 def imports(path):
@@ -40,10 +40,10 @@ def test_a_layer_imports_only_those_before_it():
 @pytest.mark.parametrize(
     ("library", "layers"),
     [
-        ("opendssdirect", {"grid"}),
+        ("opendssdirect", {"opendss"}),
         ("pydsse.physics._native", {"physics"}),
-        ("torch", {"physics", "estimators", "training", "bench"}),
-        ("plotly", {"reports"}),
+        ("torch", {"physics", "neural", "bench"}),
+        ("plotly", {"outputs"}),
         ("distributed", {"fleets"}),
         ("typer", set()),
         ("rich", set()),

@@ -11,8 +11,8 @@ from opendss_reference import BASES, TRUNK, small, write
 
 import pydsse
 from pydsse import limits
-from pydsse.grid import libraries
-from pydsse.grid.context import empty_engine
+from pydsse.opendss import libraries
+from pydsse.opendss.engine import empty_engine
 
 pytestmark = pytest.mark.usefixtures("opendss")
 resource = pytest.importorskip("resource")

@@ -8,13 +8,13 @@ import torch
 
 import pydsse
 from pydsse.errors import InputError, PydsseWarning
-from pydsse.estimators.base import Estimate
-from pydsse.estimators.networks.linear_path import LinearPath
-from pydsse.estimators.networks.network import ARCHITECTURES
-from pydsse.estimators.networks.scaling import Inputs
-from pydsse.estimators.networks.settings import DEFAULTS, PAPER, SEQUENCE_MODELS, Settings, choose_settings
-from pydsse.estimators.networks.twin import FusionBlock, GroupedQueryAttention
-from pydsse.evaluation.sweep import degraded
+from pydsse.estimator.interface import Estimate
+from pydsse.models.evaluate import degraded
+from pydsse.neural.linear_path import LinearPath
+from pydsse.neural.network import ARCHITECTURES
+from pydsse.neural.scaling import Inputs
+from pydsse.neural.settings import DEFAULTS, PAPER, SEQUENCE_MODELS, Settings, choose_settings
+from pydsse.neural.twin import FusionBlock, GroupedQueryAttention
 from pydsse.physics.native import Product
 
 TINY = {"width": 16, "feedforward": 16, "blocks": 1, "epochs": 1}

@@ -6,9 +6,9 @@ import pytest
 
 import pydsse
 from pydsse import InputError, Layout
-from pydsse.estimation import prepare
-from pydsse.metering.plausibility import read_plausible
-from pydsse.metering.readings import read_readings
+from pydsse.models.estimate import prepare
+from pydsse.tables.plausibility import read_plausible
+from pydsse.tables.reader import read_readings
 
 
 @pytest.fixture

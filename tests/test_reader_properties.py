@@ -10,7 +10,7 @@ import pytest
 import pydsse
 from pydsse import InputError
 from pydsse.metering.channels import normalised, parse_channels
-from pydsse.metering.readings import read_readings
+from pydsse.tables.reader import read_readings
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ import pytest
 
 import pydsse
 from pydsse import InputError, Layout, PydsseWarning
-from pydsse.metering.readings import read_readings
+from pydsse.tables.reader import read_readings
 
 CLEAN = """time,p:load.671,v:675.1
 2024-03-14 10:00,1155.5,2380.25

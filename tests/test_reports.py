@@ -12,7 +12,7 @@ import pytest
 from scripted import Scripted
 
 import pydsse
-from pydsse.reports.geometry import Tree
+from pydsse.outputs.reports.geometry import Tree
 
 MARKUP = "<i>x</i></script><img/src=x>"
 

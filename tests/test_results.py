@@ -19,7 +19,7 @@ WIDE = (0.9, 1.1)
 @pytest.fixture
 def model(monkeypatch):
     """150 steps of IEEE 13, in three chunks."""
-    monkeypatch.setattr("pydsse.estimators.base.CHUNK_VALUES", 1)
+    monkeypatch.setattr("pydsse.estimator.interface.CHUNK_VALUES", 1)
     return Scripted(pydsse.load_feeder("ieee13"), 150)
 
 

@@ -9,10 +9,10 @@ import torch
 
 import pydsse
 from pydsse.errors import InputError, TrainingError
-from pydsse.estimators.networks.settings import DEFAULTS, PAPER, choose_settings
-from pydsse.evaluation.sweep import degraded
 from pydsse.metering.measure import Snapshots
-from pydsse.training.loop import PATIENCE, Record, Run, learning_rate
+from pydsse.models.evaluate import degraded
+from pydsse.neural.settings import DEFAULTS, PAPER, choose_settings
+from pydsse.neural.training import PATIENCE, Record, Run, learning_rate
 
 TINY = {"width": 16, "feedforward": 16, "blocks": 1, "epochs": 2}
 

@@ -14,18 +14,18 @@ import torch
 
 from pydsse.bench.radial import Radial, grid_model, radial_feeder, records
 from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
-from pydsse.data import scenarios
 from pydsse.errors import InputError
-from pydsse.estimation import estimate
+from pydsse.estimator.fitting import fit_prior
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.degrade import with_noise
 from pydsse.metering.measure import Snapshots, measure
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import default_sensors
+from pydsse.models.estimate import estimate
 from pydsse.physics.solver import Solver
 from pydsse.progress import Progress, silent
-from pydsse.training.priors import fit_prior
+from pydsse.simulation import scenarios
 
 NODES = (120, 290, 8400)
 HISTORY_STEPS = 1344  # two weeks

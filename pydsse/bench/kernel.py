@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
-from pydsse.grid import builtin
 from pydsse.grid.feeder import Feeder
+from pydsse.opendss import builtin
 from pydsse.physics.admittance import Admittance
 from pydsse.physics.current import current_loss
 from pydsse.physics.native import extension

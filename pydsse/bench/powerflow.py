@@ -12,16 +12,16 @@ import torch
 
 from pydsse.bench.radial import Radial, grid_model, radial_feeder
 from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
-from pydsse.data import scenarios
 from pydsse.errors import ConvergenceError
-from pydsse.grid import builtin
-from pydsse.grid.engine import Engine, open_engine
 from pydsse.grid.feeder import Feeder
-from pydsse.grid.simulator import Simulator
-from pydsse.loading import AGREEMENT_PU
+from pydsse.opendss import builtin
+from pydsse.opendss.circuit import Engine, open_engine
+from pydsse.opendss.loading import AGREEMENT_PU
+from pydsse.opendss.simulator import Simulator
 from pydsse.physics.flow import power_flow
 from pydsse.physics.solver import TOLERANCE
 from pydsse.progress import Progress, silent
+from pydsse.simulation import scenarios
 
 RADIAL_NODES = (280, 8500)
 Route = Callable[[], np.ndarray]  # the voltages (snapshots, nodes)

@@ -11,7 +11,7 @@ import numpy as np
 
 from pydsse.errors import PydsseError
 from pydsse.grid.feeder import Feeder
-from pydsse.loading import load_feeder
+from pydsse.opendss.loading import load_feeder
 
 KV, SOURCE_PU, SOURCE_MVA, SOURCE_R_OVER_X = 12.47, 1.03, 2000.0, 0.1
 OHMS_A_KM = {"r1": 0.19, "x1": 0.39, "r0": 0.48, "x0": 1.2}

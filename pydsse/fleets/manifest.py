@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pandas as pd
 
-from pydsse import storage
 from pydsse.errors import InputError, PydsseWarning, some_of
-from pydsse.metering.cells import Source, read_cells
+from pydsse.storage import staging
+from pydsse.tables.cells import Source, read_cells
 
 COLUMNS = ("name", "feeder", "readings", "sensors", "history", "model")
 
@@ -61,7 +61,7 @@ def read_entries(manifest: Source) -> list[Entry]:
     taken: set[str] = set()
     entries = []
     for row in rows:
-        folder = _unique(storage.folder_name(row["name"] or _name_of(row["feeder"])) or "feeder", taken)
+        folder = _unique(staging.folder_name(row["name"] or _name_of(row["feeder"])) or "feeder", taken)
         entries.append(Entry(home, folder, **row | {"name": row["name"] or folder}))
     return entries
 

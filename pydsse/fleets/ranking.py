@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from pydsse import storage
 from pydsse.fleets.manifest import Entry
 from pydsse.fleets.work import Outcome
-from pydsse.results.files import as_text
+from pydsse.outputs.files import as_text
+from pydsse.storage import staging
 
 Row = dict[str, Any]  # plain values; docs/fleet.md lists the keys
 _COUNTS = ("nodes_outside", "steps_outside", "nodes_at_risk")
@@ -49,7 +49,7 @@ def _row(rank: int, entry: Entry, outcome: Outcome) -> Row:
 
 def write_rows(rows: list[Row], path: Path) -> None:
     with (
-        storage.staged_file(path, force=True) as partial,
+        staging.staged_file(path, force=True) as partial,
         partial.open("w", newline="", encoding="utf-8") as file,
     ):
         cells = ([as_text(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows)

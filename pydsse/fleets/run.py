@@ -7,17 +7,17 @@ from pathlib import Path
 
 import pandas as pd
 
-from pydsse import storage
 from pydsse.errors import InputError, PydsseError
 from pydsse.fleets.manifest import read_entries
 from pydsse.fleets.ranking import Row, ranked, write_rows
 from pydsse.fleets.work import MARKER, Job
-from pydsse.metering.cells import Source
-from pydsse.metering.layout import Layout
+from pydsse.outputs.files import check_format
+from pydsse.outputs.tables import require_table
+from pydsse.outputs.voltage_limits import Limits
 from pydsse.progress import Progress, silent
-from pydsse.results.files import check_format
-from pydsse.results.points import Limits
-from pydsse.results.tables import require_table
+from pydsse.storage import staging
+from pydsse.tables.cells import Source
+from pydsse.tables.layout import Layout
 
 SUMMARY = "summary.csv"
 TABLES = ("voltages.parquet",)
@@ -25,7 +25,7 @@ TABLES = ("voltages.parquet",)
 
 def fleet(
     manifest: Source,
-    out: storage.PathLike | None = None,
+    out: staging.PathLike | None = None,
     *,
     scheduler: str | None = None,
     workers: int | None = None,
@@ -51,7 +51,7 @@ def fleet(
 
     if folder.is_dir() and any(folder.iterdir()) and not (folder / MARKER).is_file():
         raise InputError(f"{folder} holds files that no fleet wrote; choose another --out")
-    storage.check_not_input(folder / SUMMARY, [manifest])
+    staging.check_not_input(folder / SUMMARY, [manifest])
     job = Job(
         folder.resolve(), tuple(sorted(tables)), reports, (bounds.low, bounds.high), layout or Layout(), force
     )
@@ -69,7 +69,7 @@ def fleet(
 def default_out(manifest: Source) -> Path:
     """The same for every run of a manifest, so that a rerun finds what is finished."""
     stem = "" if isinstance(manifest, pd.DataFrame) else Path(manifest).stem
-    return storage.home_of("result") / (storage.folder_name(stem) or "fleet")
+    return staging.home_of("result") / (staging.folder_name(stem) or "fleet")
 
 
 def _check_tables(names: Sequence[str]) -> None:
@@ -85,7 +85,7 @@ def _check_tables(names: Sequence[str]) -> None:
 def _claimed(folder: Path) -> Iterator[None]:
     import filelock
 
-    storage.make_folder(folder)
+    staging.make_folder(folder)
     (folder / MARKER).touch()
     try:
         lock = filelock.FileLock(folder / f"{MARKER}.lock").acquire(blocking=False)

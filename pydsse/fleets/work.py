@@ -12,17 +12,17 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from pydsse import manifests, storage
 from pydsse.errors import InputError, PydsseError, PydsseWarning
-from pydsse.estimators.store import load_model
 from pydsse.fleets.manifest import Entry
-from pydsse.grid import builtin
-from pydsse.job import estimate_to_files
-from pydsse.loading import files_of
-from pydsse.metering.cells import existing_file
-from pydsse.metering.layout import Layout
-from pydsse.results.summary import Summary
-from pydsse.training.train import train
+from pydsse.models.store import load_model
+from pydsse.models.train import train
+from pydsse.opendss import builtin
+from pydsse.opendss.loading import files_of
+from pydsse.outputs.estimate_to_files import estimate_to_files
+from pydsse.outputs.summary import Summary
+from pydsse.storage import manifests, staging
+from pydsse.tables.cells import existing_file
+from pydsse.tables.layout import Layout
 
 MARKER = (
     ".fleet"  # in the output folder. Only the client writes it, so a worker that sees it shares the folder
@@ -91,7 +91,7 @@ def _estimated(entry: Entry, job: Job) -> Outcome:
         return earlier
 
     notes: tuple[str, ...] = ()
-    with storage.staged_folder("result", folder, entry.folder, force=True) as staged:
+    with staging.staged_folder("result", folder, entry.folder, force=True) as staged:
         if history:
             model = job.out / "models" / entry.folder
             options = {"feeder": subject, "readings": history, "sensors": sensors, "layout": job.layout}

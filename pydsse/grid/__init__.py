@@ -1,1 +1,1 @@
-"""Feeders as plain arrays, and the only code that talks to OpenDSS."""
+"""A feeder's elements, and the arrays that are compiled from them. No OpenDSS."""

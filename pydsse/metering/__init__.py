@@ -1,1 +1,1 @@
-"""Channels, sensors, the measurement function, noise and gaps, and users' tables."""
+"""What a reading means: channels, sensors and the measurement function."""

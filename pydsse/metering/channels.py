@@ -11,7 +11,7 @@ from pydsse.errors import InputError, nearest
 from pydsse.grid.feeder import Feeder
 
 PLACES = {
-    "v": ("node", "pair"),
+    "v": ("node", "pair", "device"),
     "vang": ("node", "pair"),
     "vre": ("node", "pair"),
     "vim": ("node", "pair"),
@@ -90,7 +90,7 @@ def parse_channels(feeder: Feeder, names: Iterable[str]) -> Channels:
     }
     known = {place: {name: k for k, name in enumerate(listed)} for place, listed in lists.items()}
     cleaned = tuple(map(normalised, names))
-    parsed = [_parse(name, known) for name in cleaned]
+    parsed = [_parse(name, known, feeder) for name in cleaned]
     quantity, place, index, other = ([row[k] for row in parsed] for k in range(4))
     return Channels(
         feeder,
@@ -102,7 +102,7 @@ def parse_channels(feeder: Feeder, names: Iterable[str]) -> Channels:
     )
 
 
-def _parse(name: str, known: dict[str, dict[str, int]]) -> tuple[str, str, int, int]:
+def _parse(name: str, known: dict[str, dict[str, int]], feeder: Feeder) -> tuple[str, str, int, int]:
     written, colon, where = name.partition(":")
     quantity, nodes = ENERGY.get(written, written), known["node"]
     if not colon or quantity not in PLACES:
@@ -129,4 +129,15 @@ def _parse(name: str, known: dict[str, dict[str, int]]) -> tuple[str, str, int, 
         raise InputError(
             f"the feeder has no {' or '.join(places)} for channel {name}{nearest(name, options)}"
         )
+    if quantity == "v" and found[0][1] == "device":
+        return quantity, *_service_voltage(feeder, found[0][2])
     return found[0]
+
+
+def _service_voltage(feeder: Feeder, device: int) -> tuple[str, int, int]:
+    """A customer's meter reads between a one-phase device's terminals, or else its first phase to neutral or ground."""
+    first, last = np.searchsorted(feeder.branches.device, [device, device + 1])
+    ends, ground = feeder.branches.ends[first:last], len(feeder.nodes)
+    is_delta = len(ends) > 1 and ends[0, 1] != ends[1, 1]
+    node, other = (ends[0, 0], ground) if is_delta else sorted(ends[0], key=lambda end: end == ground)
+    return "node" if other == ground else "pair", int(node), int(other)

@@ -1,1 +1,0 @@
-"""Scenarios, and the datasets that are generated from them."""

@@ -1,0 +1,1 @@
+"""The probabilistic estimator, and the interface that networks share with it."""

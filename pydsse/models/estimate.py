@@ -1,0 +1,67 @@
+"""From a feeder or a model, and readings, to estimates."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydsse import limits
+from pydsse.errors import InputError
+from pydsse.estimator.interface import Estimate, Estimator, chunk_steps
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.readings import Readings
+from pydsse.models.store import load_model
+from pydsse.opendss.loading import as_feeder
+from pydsse.progress import Progress, silent
+from pydsse.storage import staging
+from pydsse.tables.cells import Source
+from pydsse.tables.layout import Layout
+from pydsse.tables.plausibility import read_plausible
+from pydsse.tables.sensor_file import SensorFile
+
+Subject = Estimator | Feeder | staging.PathLike
+
+
+def prepare(
+    subject: Subject,
+    readings: Source | Sequence[Source],
+    sensors: Source | None = None,
+    layout: Layout | None = None,
+    device: str | None = None,
+    progress: Progress = silent,
+) -> tuple[Estimator, Readings]:
+    """Reads the readings, and loads the model or, for a feeder, fits one to them."""
+    if isinstance(subject, str | os.PathLike) and (Path(subject).expanduser() / "model.json").exists():
+        subject = load_model(Path(subject).expanduser(), device)
+    if isinstance(subject, Estimator):
+        feeder, known = subject.feeder, SensorFile.of(subject.sensors)
+    elif isinstance(subject, Feeder | str | os.PathLike):
+        feeder, known = as_feeder(subject), None
+    else:
+        raise InputError(
+            f"the first argument is a feeder, a model or the path of one, not {type(subject).__name__}"
+        )
+    table = read_plausible(readings, feeder, sensors, layout, known)
+    if isinstance(subject, Estimator):
+        return subject, table
+
+    from pydsse.estimator.fitting import fit_prior
+
+    return fit_prior("nominal", table, progress), table
+
+
+def estimate(
+    feeder_or_model: Subject,
+    readings: Source | Sequence[Source],
+    sensors: Source | None = None,
+    uncertainty: bool = True,
+    *,
+    layout: Layout | None = None,
+    progress: Progress = silent,
+) -> Estimate:
+    """`readings` and `sensors` are paths or DataFrames. `uncertainty=False` skips the sigmas and changes no voltage."""
+    model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress)
+    size = chunk_steps(model.feeder)
+    if len(table) > size:
+        needed = 32.0 * len(table) * (len(model.feeder.nodes) + len(model.feeder.devices))
+        limits.require_memory(needed, "keeping these estimates", "use estimate_to_files")
+    return Estimate.joined(model.chunks(table, size, uncertainty), table.time)

@@ -1,0 +1,70 @@
+"""The table of estimators, and models on disk."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pydsse.errors import InputError
+from pydsse.estimator.interface import Estimator
+from pydsse.metering.channels import parse_channels
+from pydsse.metering.sensors import Sensors
+from pydsse.simulation.dataset import read_stored_feeder
+from pydsse.storage import manifests, staging
+from pydsse.storage.records import read_record, write_record
+
+_NEURAL = "pydsse.neural.estimator:NeuralEstimator"
+_CLASSICAL = "pydsse.estimator.classical:ClassicalEstimator"
+KINDS = {
+    "dt": _NEURAL,
+    "pinn": _NEURAL,
+    "mlp": _NEURAL,
+    "lstm": _NEURAL,
+    "transformer": _NEURAL,
+    "wls": _CLASSICAL,
+    "bayes": _CLASSICAL,
+}
+
+
+def check_kind(kind: str) -> None:
+    if kind not in KINDS:
+        raise InputError(f"the model is one of {', '.join(KINDS)}, not {kind!r}")
+
+
+def estimator_class(kind: str) -> type[Estimator]:
+    """Imported on demand, so that the classical estimators never load torch."""
+    check_kind(kind)
+    module, name = KINDS[kind].split(":")
+    return getattr(importlib.import_module(module), name)
+
+
+def write_model(model: Estimator, folder: Path, facts: dict[str, Any]) -> None:
+    sensors = {
+        "channels": model.sensors.channels.keys,
+        "absolute": model.sensors.absolute,
+        "share": model.sensors.share,
+    }
+    write_record({"sensors": sensors, "parameters": model.parameters()}, folder / "model.safetensors")
+    write_record(model.feeder.portable(), folder / "feeder.safetensors")
+    identity = {"model": model.kind, "feeder": model.feeder.name, "fingerprint": model.feeder.fingerprint}
+    manifests.write_manifest(folder, "model", identity | facts, {})
+
+
+def load_model(path: staging.PathLike, device: str | None = None) -> Estimator:
+    folder = Path(path)
+    manifest = manifests.read_manifest(folder, "model")
+    feeder, file = (
+        read_stored_feeder(folder, manifest),
+        manifests.verified(folder, manifest, "model.safetensors"),
+    )
+    with manifests.refusing_damage(file):
+        stored = read_record(dict, file)
+        channels = parse_channels(feeder, stored["sensors"]["channels"])
+        sensors = Sensors(
+            channels, *(np.reshape(stored["sensors"][key], len(channels)) for key in ("absolute", "share"))
+        )
+        model = estimator_class(manifest["model"]).restored(manifest["model"], sensors, stored["parameters"])
+    model.path, model.manifest = folder, manifest
+    model.use_device(device)
+    return model

@@ -1,0 +1,48 @@
+"""A run of estimates, reduced to as much as a page can show."""
+
+import numpy as np
+
+from pydsse.estimator.interface import Estimate
+from pydsse.outputs.summary import Tally
+
+_MOST_SPANS, _MOST_VALUES = 1000, 3_000_000
+
+
+class History:
+    """Divides the steps into spans, and keeps each span's extremes as (spans, points) or (spans, channels)."""
+
+    def __init__(self, tally: Tally) -> None:
+        self.tally, steps = tally, len(tally.readings)
+        points, channels = len(tally.points.names), len(tally.readings.sensors.channels)
+        self.steps_a_span = -(-steps // int(np.clip(_MOST_VALUES // max(points, channels), 50, _MOST_SPANS)))
+        self.starts = np.arange(0, steps, self.steps_a_span)
+        self.lowest, self.highest, self.sigma = np.full((3, len(self.starts), points), np.nan, np.float32)
+        self.missing, self.suspects = np.zeros((2, len(self.starts), channels), np.int32)
+        self.worst_step, self.snapshot = 0, np.full(points, np.nan)
+        self._worst_margin, self._done = np.inf, 0
+
+    def add(self, estimate: Estimate) -> None:
+        tally, first = self.tally, self._done
+        self._done += len(estimate.time)
+        spans, rows = np.unique(np.arange(first, self._done) // self.steps_a_span, return_index=True)
+        per_unit, sigma = tally.points.per_unit(estimate.voltages), tally.points.sigma(estimate)
+        for kept, values, extreme in (
+            (self.lowest, per_unit, np.fmin),
+            (self.highest, per_unit, np.fmax),
+            (self.sigma, sigma, np.fmax),
+        ):
+            if values is not None:
+                kept[spans] = extreme(kept[spans], extreme.reduceat(values, rows))
+        self.missing[spans] += np.add.reduceat(
+            np.isnan(tally.readings.values[first : self._done]), rows, dtype=np.int32
+        )
+        if estimate.suspects is not None:
+            span = (first + estimate.time.get_indexer(estimate.suspects["time"])) // self.steps_a_span
+            np.add.at(self.suspects, (span, tally.channel_of(estimate.suspects)), 1)
+        margin = np.fmin.reduce(tally.limits.margin(per_unit), axis=1, initial=np.inf)
+        if margin[row := int(margin.argmin())] < self._worst_margin:
+            self._worst_margin, self.worst_step, self.snapshot = (
+                margin[row],
+                first + row,
+                per_unit[row].copy(),
+            )

@@ -1,0 +1,187 @@
+"""What a run of estimates comes to, gathered chunk by chunk."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pydsse.estimator.interface import FAILED, STATUSES, Estimate
+from pydsse.metering.readings import Readings
+from pydsse.outputs.voltage_limits import Limits, Points
+
+Summary = dict[str, Any]  # plain values; docs/results.md lists the keys
+LISTED = 100  # nodes, meters or steps in a summary's lists
+AT_RISK = 0.05  # the probability from which a node inside the limits is named
+SUSPECT_SHARE, SUSPECT_SIGMAS = 0.01, 6  # below these, a sound meter is flagged by chance
+_A = np.exp(2j * np.pi / 3)
+
+
+class _Least:
+    """Each column's least value so far, and its step."""
+
+    def __init__(self, columns: int) -> None:
+        self.value, self.step = np.full(columns, np.inf), np.zeros(columns, int)
+
+    def add(self, values: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the rows and columns of the new records."""
+        columns = np.flatnonzero(np.fmin.reduce(values, axis=0) < self.value)
+        rows = np.nanargmin(values[:, columns], axis=0)
+        self.value[columns], self.step[columns] = values[rows, columns], steps[rows]
+        return rows, columns
+
+
+class Tally:
+    def __init__(self, readings: Readings, limits: Limits) -> None:
+        self.readings, self.limits, self.feeder = readings, limits, readings.sensors.channels.feeder
+        self.points = Points(self.feeder)
+        count = len(self.points.names)
+        self.code, self._done = np.zeros(len(readings), np.int8), 0
+        self._lowest, self._highest, self._least_z = _Least(count), _Least(count), _Least(count)
+        self._far_z, self._outside = np.full(count, np.inf), np.zeros(count, int)
+        self._steps_outside = 0
+        self._flagged: np.ndarray | None = None
+        self._worst_sigmas = np.zeros(len(readings.sensors.channels))
+        self._channel = pd.Index(readings.sensors.channels.names)
+
+        phase = {name: k for k, name in enumerate(self.feeder.nodes) if self.feeder.phase_nodes[k]}
+        self._buses = [
+            bus for bus in self.feeder.buses.names if all(f"{bus}.{k}" in phase for k in (1, 2, 3))
+        ]
+        self._phases = np.array([[phase[f"{bus}.{k}"] for bus in self._buses] for k in (1, 2, 3)], int)
+        self._unbalance = _Least(len(self._buses))
+
+    def add(self, estimate: Estimate) -> None:
+        steps = np.arange(self._done, self._done + len(estimate.time))
+        self.code[steps], self._done = estimate.code, steps[-1] + 1
+        per_unit, sigma = self.points.per_unit(estimate.voltages), self.points.sigma(estimate)
+        margin = self.limits.margin(per_unit)
+        self._lowest.add(per_unit, steps)
+        self._highest.add(-per_unit, steps)
+        outside = margin < 0
+        self._outside += outside.sum(axis=0)
+        self._steps_outside += int(outside.any(axis=1).sum())
+        if sigma is not None:
+            sigma = np.maximum(sigma, 1e-12, out=sigma)
+            rows, columns = self._least_z.add(margin / sigma, steps)
+            width = self.limits.high - self.limits.low
+            self._far_z[columns] = (width - margin[rows, columns]) / sigma[rows, columns]
+
+        a, b, c = (estimate.voltages[:, nodes] for nodes in self._phases)
+        forward, backward = np.abs(a + _A * b + _A**2 * c), np.abs(a + _A**2 * b + _A * c)
+        self._unbalance.add(
+            -np.minimum(forward, backward) / np.maximum(np.maximum(forward, backward), 1e-9), steps
+        )
+
+        if estimate.suspects is not None:
+            channel = self.channel_of(estimate.suspects)
+            flagged = np.bincount(channel, minlength=len(self._channel))
+            self._flagged = flagged if self._flagged is None else self._flagged + flagged
+            np.fmax.at(self._worst_sigmas, channel, np.abs(estimate.suspects["sigmas"].to_numpy(float)))
+
+    def channel_of(self, suspects: pd.DataFrame) -> np.ndarray:
+        return self._channel.get_indexer(suspects["channel"])
+
+    @property
+    def lowest(self) -> np.ndarray:
+        return self._lowest.value
+
+    @property
+    def highest(self) -> np.ndarray:
+        return -self._highest.value
+
+    @property
+    def worst(self) -> np.ndarray:
+        """Each point's voltage when it was farthest outside the limits, or nearest to one."""
+        return np.where(self.is_low, self.lowest, self.highest)
+
+    @property
+    def is_low(self) -> np.ndarray:
+        return self.lowest - self.limits.low <= self.limits.high - self.highest
+
+    def summary(self, model: str) -> Summary:
+        channels, present = self.readings.sensors.channels, (~np.isnan(self.readings.values)).sum(axis=0)
+        failed = np.flatnonzero(self.code == FAILED)
+        return {
+            "feeder": self.feeder.name,
+            "model": model,
+            "steps": len(self.code),
+            "start": self._time(0),
+            "end": self._time(-1),
+            "nodes": len(self.feeder.nodes),
+            "channels": len(channels),
+            "missing": float(1 - present.sum() / self.readings.values.size),
+            "voltage_metered": bool(present[channels.of("v", "vre", "vim")].any()),
+            "statuses": dict(
+                zip(STATUSES, np.bincount(self.code, minlength=len(STATUSES)).tolist(), strict=True)
+            ),
+            "failed_times": [self._time(step) for step in failed[:LISTED].tolist()],
+            "limits": [self.limits.low, self.limits.high],
+            "lowest": self._record(self._lowest, self.points.names, "node", "v_pu"),
+            "highest": self._record(self._highest, self.points.names, "node", "v_pu"),
+            "unbalance": self._record(self._unbalance, self._buses, "bus", "ratio"),
+            **self._violations(),
+            **self._suspects(present),
+        }
+
+    def _time(self, step: int) -> str:
+        return self.readings.time[step].isoformat(" ")
+
+    def _record(self, least: _Least, names: Sequence[str], place: str, figure: str) -> Summary | None:
+        if not np.isfinite(least.value).any():
+            return None
+        k = int(least.value.argmin())
+        return {place: names[k], figure: abs(float(least.value[k])), "time": self._time(int(least.step[k]))}
+
+    def _violations(self) -> Summary:
+        worst, step = self.worst, np.where(self.is_low, self._lowest.step, self._highest.step)
+        tails = zip(self._least_z.value.tolist(), self._far_z.tolist(), strict=True)
+        probability = np.array(
+            [(math.erfc(near / 2**0.5) + math.erfc(far / 2**0.5)) / 2 for near, far in tails]
+        )
+        outside, at_risk = (
+            np.flatnonzero(self._outside),
+            np.flatnonzero((probability >= AT_RISK) & (self._outside == 0)),
+        )
+
+        def listed(points: np.ndarray, rank: np.ndarray) -> list[Summary]:
+            return [
+                {
+                    "node": self.points.names[k],
+                    "v_pu": float(worst[k]),
+                    "time": self._time(int(step[k])),
+                    "steps": int(self._outside[k]),
+                    "probability": float(probability[k]) if np.isfinite(self._least_z.value[k]) else None,
+                }
+                for k in points[np.argsort(rank[points], kind="stable")[:LISTED].tolist()]
+            ]
+
+        return {
+            "nodes_outside": len(outside),
+            "steps_outside": self._steps_outside,
+            "violations": listed(outside, self.limits.margin(worst)),
+            "nodes_at_risk": len(at_risk),
+            "at_risk": listed(at_risk, -probability),
+        }
+
+    def _suspects(self, present: np.ndarray) -> Summary:
+        if self._flagged is None:
+            return {"suspect_readings": None, "suspect_channels": None, "suspects": []}
+        share = self._flagged / np.maximum(present, 1)
+        stands_out = ((share >= SUSPECT_SHARE) & (self._flagged > 1)) | (self._worst_sigmas >= SUSPECT_SIGMAS)
+        order = np.lexsort((-self._worst_sigmas, -share))
+        ranked = order[stands_out[order]][:LISTED]
+        return {
+            "suspect_readings": int(self._flagged.sum()),
+            "suspect_channels": int(stands_out.sum()),
+            "suspects": [
+                {
+                    "channel": self._channel[k],
+                    "readings": int(self._flagged[k]),
+                    "share": float(share[k]),
+                    "sigmas": float(min(self._worst_sigmas[k], 1e12)),
+                }
+                for k in ranked
+            ],
+        }

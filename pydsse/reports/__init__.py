@@ -1,1 +1,0 @@
-"""Self-contained HTML pages. Only these load plotly and jinja2."""

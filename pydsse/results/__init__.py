@@ -1,1 +1,0 @@
-"""Estimates as tables, files and a summary."""

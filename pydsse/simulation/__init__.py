@@ -1,0 +1,1 @@
+"""Scenarios, and the datasets that are simulated from them."""

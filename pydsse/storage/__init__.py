@@ -1,0 +1,1 @@
+"""Outputs that appear whole, and the stored formats."""
