@@ -12,8 +12,8 @@ from pydsse.estimator.history import History
 from pydsse.estimator.loads import learn_loads
 from pydsse.estimator.network_errors import learn_network
 from pydsse.estimator.prior import Prior, nominal_prior
-from pydsse.metering.channels import ANGLES
 from pydsse.metering.measure import base_case, measure
+from pydsse.metering.quantities import ANGLES
 from pydsse.metering.readings import Readings
 from pydsse.progress import Progress, silent
 

@@ -9,7 +9,8 @@ import pandas as pd
 from pydsse.estimator.controls import Knowledge
 from pydsse.estimator.equations import SOURCE_VARIABLES, Wiring, regulator_table
 from pydsse.estimator.prior import Prior, turned
-from pydsse.metering.channels import ANGLES, Channels
+from pydsse.metering.channels import Channels
+from pydsse.metering.quantities import ANGLES
 from pydsse.metering.sensors import Sensors
 from pydsse.physics.posterior import Gaussian, Observations, PointEstimate, Posterior
 

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 
 from pydsse.estimator.problem import FAILED_STEP, Problem, redundancy
-from pydsse.metering.channels import ANGLES
 from pydsse.metering.measure import wrapped
+from pydsse.metering.quantities import ANGLES
 from pydsse.physics.posterior import PointEstimate, Posterior
 
 FALSE_ALARMS = 0.02  # the share of clean steps that get a second look

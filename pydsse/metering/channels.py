@@ -9,22 +9,7 @@ import numpy as np
 
 from pydsse.errors import InputError, nearest
 from pydsse.grid.feeder import Feeder
-
-PLACES = {
-    "v": ("node", "pair", "device"),
-    "vang": ("node", "pair"),
-    "vre": ("node", "pair"),
-    "vim": ("node", "pair"),
-    "p": ("device", "terminal", "node"),
-    "q": ("device", "terminal", "node"),
-    "i": ("terminal",),
-    "iang": ("terminal",),
-    "tap": ("control",),
-    "status": ("control",),
-}
-ENERGY = {"kwh": "p", "kvarh": "q"}  # in memory these hold the interval's mean power
-QUANTITIES = (*PLACES, *ENERGY)
-ANGLES = ("vang", "iang")
+from pydsse.metering.quantities import ENERGY, QUANTITIES, QUANTITY
 
 
 def normalised(name: object) -> str:
@@ -105,12 +90,12 @@ def parse_channels(feeder: Feeder, names: Iterable[str]) -> Channels:
 def _parse(name: str, known: dict[str, dict[str, int]], feeder: Feeder) -> tuple[str, str, int, int]:
     written, colon, where = name.partition(":")
     quantity, nodes = ENERGY.get(written, written), known["node"]
-    if not colon or quantity not in PLACES:
+    if not colon or quantity not in QUANTITY:
         raise InputError(
             f"{name!r} is not a channel: write quantity:place, with one of {', '.join(QUANTITIES)}"
         )
     found = []
-    for place in PLACES[quantity]:
+    for place in QUANTITY[quantity].places:
         if place == "pair" and where.count(".") == 2:
             bus, first, second = where.split(".")
             if first != second and f"{bus}.{first}" in nodes and f"{bus}.{second}" in nodes:
@@ -122,7 +107,7 @@ def _parse(name: str, known: dict[str, dict[str, int]], feeder: Feeder) -> tuple
             f"channel {name} could be at the {found[0][1]} or at the {found[1][1]} of that name; rename one"
         )
     if not found:
-        places = [place for place in PLACES[quantity] if place != "pair"]
+        places = [place for place in QUANTITY[quantity].places if place != "pair"]
         options = (
             key if place == "control" else f"{written}:{key}" for place in places for key in known[place]
         )

@@ -1,12 +1,12 @@
 """The measurement function: what each channel reads, without noise, in a known state."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, fields
 
 import numpy as np
 
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels
+from pydsse.metering.quantities import QUANTITY
 from pydsse.physics.native import Product
 
 
@@ -32,20 +32,6 @@ class Snapshots:
         injected = np.zeros(self.voltages.shape, np.complex128)
         injected[:, feeder.ports] = self.currents
         return injected
-
-
-_PARTS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "v": np.abs,
-    "i": np.abs,
-    "vang": lambda z: np.angle(z, deg=True),
-    "iang": lambda z: np.angle(z, deg=True),
-    "vre": np.real,
-    "p": np.real,
-    "tap": np.real,
-    "status": np.real,
-    "vim": np.imag,
-    "q": np.imag,
-}
 
 
 def measure(channels: Channels, snapshots: Snapshots) -> np.ndarray:
@@ -75,7 +61,7 @@ def measure(channels: Channels, snapshots: Snapshots) -> np.ndarray:
             phasor = at_ports[:, port[index]]
         else:
             phasor = voltages[:, index] - (voltages[:, channels.other[columns]] if place == "pair" else 0)
-        values[:, columns] = _PARTS[quantity](phasor)
+        values[:, columns] = QUANTITY[quantity].read(phasor)
     return values
 
 

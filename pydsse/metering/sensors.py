@@ -5,20 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pydsse.metering.channels import Channels
-
-# (in the channel's unit, as a share of the reading). vre and vim take their share of the phasor's modulus.
-DEFAULT_SIGMA = {
-    "v": (0, 0.002),
-    "vre": (0, 0.002),
-    "vim": (0, 0.002),
-    "vang": (0.01, 0),
-    "p": (0, 0.01),
-    "q": (0, 0.01),
-    "i": (0, 0.01),
-    "iang": (0.5, 0),
-    "tap": (0, 0),
-    "status": (0, 0),
-}
+from pydsse.metering.quantities import QUANTITY
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,9 +32,8 @@ class Sensors:
 
 
 def default_sensors(channels: Channels) -> Sensors:
-    absolute, share = (
-        np.array([DEFAULT_SIGMA[quantity] for quantity in channels.quantity], dtype=float).reshape(-1, 2).T
-    )
+    absolute = np.array([QUANTITY[name].sigma for name in channels.quantity], dtype=float)
+    share = np.array([QUANTITY[name].sigma_share for name in channels.quantity], dtype=float)
     parts, volts = channels.of("vre", "vim"), np.append(channels.feeder.base_volts, 0)
     absolute[parts] = share[parts] * np.hypot(
         volts[channels.index[parts]], 2**0.5 * volts[channels.other[parts]]

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from pydsse.metering.channels import ANGLES, Channels
+from pydsse.metering.channels import Channels
+from pydsse.metering.quantities import ANGLES
 from pydsse.neural.baselines import Recurrent, Transformer
 from pydsse.neural.linear_path import LinearPath
 from pydsse.neural.perceptron import Perceptron

@@ -77,15 +77,17 @@ class ScriptReader:
                     yield f"{command} {_quoted(str(found))}", place
             elif command == "cd":
                 self._folder = self._resolve(_argument(rest)) or self._folder
-            elif command is None and not _ASSIGNMENT.match(line) and "\0" not in line:
+            elif command is None and not _ASSIGNMENT.match(line):
                 # OpenDSS would also take a command from quotes or a variable, whichever it is.
-                raise FeederError(f"{place}: unknown command {line.split()[0][:60]!r}")
+                raise FeederError(
+                    f"{place}: unknown command {line.split()[0][:60]!r}; "
+                    "check its spelling, or save the script as UTF-8 if it has another encoding"
+                )
             elif command is None or command in _MODEL_COMMANDS:
                 yield self._model_command(command, line, place), place
 
     def _model_command(self, command: str | None, line: str, place: str) -> str:
-        if "\0" in line:
-            raise FeederError(f"{place}: this is not UTF-8 text; save the script as UTF-8")
+        line = line.replace("\0", " ")  # the engine would take it for the end of the command
         if command == "var":
             self._variables |= {
                 k.lower(): _unquoted(v) for k, v in re.findall(r"(@\w+)\s*=\s*" + _VALUE, line)
@@ -142,7 +144,7 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
         raise FeederError(f"{path} cannot be read: {error.strerror}") from error
     in_comment = False
     for number, line in enumerate(text.split("\n"), 1):
-        line = line.strip(" \t\x1a")
+        line = line.strip(" \t\x1a\0")
         in_comment = in_comment or line.startswith("/*")
         if in_comment:
             in_comment = "*/" not in line

@@ -15,6 +15,7 @@ from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels
 from pydsse.metering.measure import base_case, measure, wrapped
+from pydsse.metering.quantities import QUANTITY
 from pydsse.metering.readings import Readings
 from pydsse.tables.cells import Source
 from pydsse.tables.layout import Layout
@@ -26,7 +27,7 @@ SAMPLED_STEPS = 48
 MOST = 0.75  # of a kind's channels
 DAYLIGHT_HOURS = 16
 TOO_LARGE, TOO_SMALL = 60, 1 / 200  # times the base case
-_UNITS = {"p": ("W", "kW", "MW"), "q": ("var", "kvar", "Mvar"), "i": ("mA", "A", "kA")}
+
 _SCALE = "they need a scale of {}"
 _SIGN = (
     "have the opposite sign: consumption is positive, so generation and the source read negative; "
@@ -215,7 +216,9 @@ def _sizes(sample: _Sample) -> Iterator[str]:
     for (quantity, role), kind in sample.kinds.powers.items():
         if not len(kind):
             continue
-        (small, unit, large), ratio = _UNITS[quantity], np.abs(sample.ratio[kind])
+        known = QUANTITY[quantity]
+        small, unit, large = known.smaller_unit, known.unit, known.larger_unit
+        ratio = np.abs(sample.ratio[kind])
         if sample.most(kind, wrong := ratio > TOO_LARGE):
             yield sample.finding(kind[wrong], f"look like {small}, not {unit}; {_SCALE.format(0.001)}")
         # A generator may idle, and a flow may pass through zero.

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from pydsse.errors import InputError, nearest, some_of
 from pydsse.grid.feeder import Feeder
-from pydsse.metering.channels import QUANTITIES, normalised
+from pydsse.metering.channels import normalised
+from pydsse.metering.quantities import QUANTITIES
 from pydsse.tables import times as clock
 from pydsse.tables.cells import Cells, Source, distinct, read_cells
 from pydsse.tables.layout import Layout

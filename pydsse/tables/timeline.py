@@ -5,7 +5,7 @@ import pandas as pd
 
 from pydsse import limits
 from pydsse.errors import InputError, some_of
-from pydsse.metering.channels import ENERGY
+from pydsse.metering.quantities import ENERGY
 from pydsse.tables.layout import Layout
 from pydsse.tables.series import Block
 
