@@ -41,7 +41,6 @@ SCRIPTS = {
     "comments": f"{LOAD} // kw=1\n!new load.y\n  // redirect absent\nedit load.x kvar=3!kw=5 it's 6\" long",
     "an inch mark in a name": 'new linecode.1/0_2" r1=0.5 x1=0.5\nnew line.x bus1=a bus2=b linecode=1/0_2" length=2',
     "an apostrophe and a comment": "new load.o'hara bus1=b kv=12.47 kw=700 ! a remark",
-    "stray NUL bytes": f"{LOAD}\nedit line.one units=km\0\nedit load.x kw=800 ! a remark\0",
     "arithmetic": "new load.x bus1=b.1 phases=1 kv=(12.47 3 sqrt /) kw={{700 2 /}}",
     "like and batchedit": f"{LOAD}\nnew load.y like=x bus1=a\nbatchedit load..* model=2 vminpu=0.8",
     "variables": "var @kw=700 @bus=b\nnew load.x bus1=@bus.1 phases=1 kv=7.2 kw=@kw",
@@ -91,6 +90,7 @@ def test_a_script_reads_as_in_opendss_and_leaves_no_trace(reference, name):
     [
         "Redirect SUB\\Loads.DSS",
         "redirect sub/loads",
+        "new load.x bus1=b\0 kv=12.47 kw=700\0\n\0\n~ kvar=200 ! stray NUL bytes\0",
         "set parallel=yes cpu=0 recorder=yes\nredirect sub/loads.dss\nsolve",
         "redirect sub/loads.dss\nbuscoords absent.csv\nplot circuit\ndoscmd echo\nfileedit x.txt",
         'set datapath="C:\\Users\\someone\\model"\ncd C:\\model\nredirect sub/loads.dss',
