@@ -1,7 +1,5 @@
 """What a network computes: the architectures, the linear path, the presets and the estimator around them."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 import torch
@@ -47,7 +45,7 @@ def estimate(model, readings, size=1000):
 def changed(readings, where, value):
     values = readings.values.copy()
     values[where] = value
-    return dataclasses.replace(readings, values=values)
+    return readings.of_snapshots(readings.time, values, readings.sensors)
 
 
 @pytest.mark.parametrize("preset", [None, "paper"])

@@ -85,7 +85,7 @@ def simulated(radial: Radial, steps: int) -> tuple[Readings, np.ndarray]:
     clean = measure(
         sensors.channels, Snapshots(solved.voltages, solved.currents, power, solved.drawn, state, source)
     )
-    return Readings(series.time, with_noise(clean, sensors, random), sensors), solved.voltages
+    return Readings.of_snapshots(series.time, with_noise(clean, sensors, random), sensors), solved.voltages
 
 
 def _voltage_buses(radial: Radial) -> np.ndarray:

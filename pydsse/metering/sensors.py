@@ -1,6 +1,6 @@
 """Channels with their noise."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -10,25 +10,36 @@ from pydsse.metering.quantities import QUANTITY
 
 @dataclass(frozen=True, eq=False)
 class Sensors:
-    """A reading's standard deviation is  absolute + share · |reading|."""
+    """A reading's standard deviation is  absolute + share · |reading|.
+
+    `mean_over` is the interval that each channel's readings are means of, as timedelta64[us], and zero for
+    snapshots. Where a meter's interval changes, it is the latest.
+    """
 
     channels: Channels
     absolute: np.ndarray
     share: np.ndarray
+    mean_over: np.ndarray = field(default_factory=lambda: np.zeros((), "m8[us]"))
+
+    def __post_init__(self) -> None:
+        if not self.mean_over.ndim:
+            object.__setattr__(self, "mean_over", np.full(len(self.channels), self.mean_over))
 
     def sigma(self, values: np.ndarray) -> np.ndarray:
         return self.absolute + self.share * np.abs(values)
 
     def __getitem__(self, which: np.ndarray) -> "Sensors":
-        return Sensors(self.channels[which], self.absolute[which], self.share[which])
+        return Sensors(self.channels[which], self.absolute[which], self.share[which], self.mean_over[which])
 
     def with_power_noise(self, share: float) -> "Sensors":
         power = self.channels.of("p", "q")
-        return Sensors(self.channels, np.where(power, 0, self.absolute), np.where(power, share, self.share))
+        return replace(
+            self, absolute=np.where(power, 0, self.absolute), share=np.where(power, share, self.share)
+        )
 
     def as_power(self, hours: float | np.ndarray) -> "Sensors":
         """With the sigmas of energy channels turned from kWh into the kW that they hold in memory."""
-        return Sensors(self.channels, self.absolute / np.where(self.channels.is_energy, hours, 1), self.share)
+        return replace(self, absolute=self.absolute / np.where(self.channels.is_energy, hours, 1))
 
 
 def default_sensors(channels: Channels) -> Sensors:

@@ -82,7 +82,7 @@ def degraded(dataset: Dataset, missing: float, gaps: str, noise: float | None, s
     values[draw_gaps(sensors.channels, (len(values),), missing, gaps, np.random.default_rng([seed, 2]))] = (
         np.nan
     )
-    return Readings(readings.time, values, sensors)
+    return Readings.of_snapshots(readings.time, values, sensors)
 
 
 def evaluate(

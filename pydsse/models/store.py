@@ -41,9 +41,10 @@ def estimator_class(kind: str) -> type[Estimator]:
 
 def write_model(model: Estimator, folder: Path, facts: dict[str, Any]) -> None:
     sensors = {
-        "channels": model.sensors.channels.keys,
+        "channels": model.sensors.channels.names,
         "absolute": model.sensors.absolute,
         "share": model.sensors.share,
+        "mean_over_microseconds": model.sensors.mean_over.astype(np.int64),
     }
     write_record({"sensors": sensors, "parameters": model.parameters()}, folder / "model.safetensors")
     write_record(model.feeder.portable(), folder / "feeder.safetensors")
@@ -61,9 +62,9 @@ def load_model(path: staging.PathLike, device: str | None = None) -> Estimator:
     with manifests.refusing_damage(file):
         stored = read_record(dict, file)
         channels = parse_channels(feeder, stored["sensors"]["channels"])
-        sensors = Sensors(
-            channels, *(np.reshape(stored["sensors"][key], len(channels)) for key in ("absolute", "share"))
-        )
+        absolute, share = (np.reshape(stored["sensors"][key], len(channels)) for key in ("absolute", "share"))
+        mean_over = np.broadcast_to(stored["sensors"].get("mean_over_microseconds", 0), len(channels))
+        sensors = Sensors(channels, absolute, share, mean_over.astype("m8[us]"))
         model = estimator_class(manifest["model"]).restored(manifest["model"], sensors, stored["parameters"])
     model.path, model.manifest = folder, manifest
     model.use_device(device)

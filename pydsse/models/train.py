@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -130,5 +129,7 @@ def _fitted(
         hidden = draw_gaps(
             history.sensors.channels, (len(history),), missing, "reading", np.random.default_rng(seed)
         )
-        history = replace(history, values=np.where(hidden, np.nan, history.values))
+        history = Readings.of_snapshots(
+            history.time, np.where(hidden, np.nan, history.values), history.sensors
+        )
     return fit_prior(kind, history, progress, live)

@@ -93,7 +93,7 @@ def generate(
         values = with_noise(clean, meters, for_noise)
         if missing:
             values[draw_gaps(meters.channels, (len(values),), missing, gaps, for_gaps)] = np.nan
-        return Readings(plan.time[part], values, meters)
+        return Readings.of_snapshots(plan.time[part], values, meters)
 
     with staging.staged_folder("dataset", out, feeder.name, force) as staged:
         if steps * size > (free := shutil.disk_usage(staged.path).free):

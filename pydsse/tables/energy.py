@@ -1,37 +1,44 @@
 """Energy in an interval, read as its mean power."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 
 from pydsse.errors import InputError
+from pydsse.metering.readings import Readings, Series
 from pydsse.metering.sensors import Sensors
 
-SPREAD_ENERGY_SHARE = 0.1  # how far the power at an instant may be from the mean of a longer interval
 
-
-def energy_as_power(
+def as_means(
     time: pd.DatetimeIndex, values: np.ndarray, sensors: Sensors, interval_hours: float | None
-) -> tuple[np.ndarray, Sensors]:
-    """An energy reading, stamped at its interval's end, becomes the mean power at every step of that interval."""
-    instants, values = time.asi8, values.copy(order="F")
-    hours, share = np.ones(len(sensors.channels)), sensors.share.copy()
-    for k in np.flatnonzero(sensors.channels.is_energy):
-        name, present = sensors.channels.names[k], ~np.isnan(values[:, k])
-        ends, energy = instants[present], values[present, k]
-        if not len(ends):
-            continue
-        interval = 3.6e9 * interval_hours if interval_hours else _interval(name, ends)
-        if _is_register(energy):
+) -> Readings:
+    """Energy and other means, stamped at their intervals' ends, as series that span those intervals."""
+    instants, channels = time.asi8, sensors.channels
+    mean_over, present = sensors.mean_over.astype(np.int64), ~np.isnan(values)
+    for k in np.flatnonzero(channels.is_energy & present.any(axis=0)):
+        name = channels.names[k]
+        if _is_register(values[present[:, k], k]):
             raise InputError(
                 f"{name} only ever rises, like a register's total; give the energy of each interval"
             )
-        hours[k] = interval / 3.6e9
-        covering = np.minimum(np.searchsorted(ends, instants), len(ends) - 1)
-        inside = (ends[covering] >= instants) & (ends[covering] - instants < 0.98 * interval)
-        values[:, k] = np.where(inside, energy[covering] / hours[k], np.nan)
-        if inside.sum() > len(ends):
-            share[k] = max(share[k], SPREAD_ENERGY_SHARE)
-    return values, Sensors(sensors.channels, sensors.absolute, share).as_power(hours)
+        if not mean_over[k]:
+            mean_over[k] = (
+                3.6e9 * interval_hours if interval_hours else _interval(name, instants[present[:, k]])
+            )
+        mean_over[channels.of("v") & (channels.meter == channels.meter[k]) & (mean_over == 0)] = mean_over[k]
+    hours = np.where(channels.is_energy & (mean_over > 0), mean_over / 3.6e9, 1)
+    step = np.median(np.diff(instants)) if len(time) > 1 else np.inf
+    spans, series = np.maximum(np.round(mean_over / step), 1).astype(int), []
+    for span in np.unique(spans).tolist():
+        for first in range(span):
+            columns = np.flatnonzero((spans == span) & present[first::span].any(axis=0))
+            if len(columns):
+                means = values[first::span, columns] / hours[columns]
+                series.append(Series(columns, means, span, first + 1 - span))
+    return Readings(
+        time, replace(sensors.as_power(hours), mean_over=mean_over.astype("m8[us]")), tuple(series)
+    )
 
 
 def _interval(name: str, ends: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from pydsse.metering.channels import Channels, normalised
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors, default_sensors
 from pydsse.tables.cells import Source
-from pydsse.tables.energy import energy_as_power
+from pydsse.tables.energy import as_means
 from pydsse.tables.layout import Layout
 from pydsse.tables.recent import KEPT, ByValue, channels_of
 from pydsse.tables.sensor_file import SensorFile, read_sensor_file
@@ -44,9 +44,9 @@ def read_readings(
     found, scale = _described(channels, listed, known or _NO_SENSORS)
     if scale is not None:
         values = values * scale
-    if channels.is_energy.any():
-        values, found = energy_as_power(time, values, found, layout.energy_hours)
-    return Readings(time, values, found)
+    if channels.is_energy.any() or found.mean_over.any():
+        return as_means(time, values, found, layout.energy_hours)
+    return Readings.of_snapshots(time, values, found)
 
 
 @lru_cache(KEPT)

@@ -19,7 +19,7 @@ from pydsse.storage import manifests
 from pydsse.tables import cells
 from pydsse.tables.recent import KEPT, ByValue, channels_of
 
-_COLUMNS = ("channel", "sigma", "meter", "scale", "note")
+_COLUMNS = ("channel", "sigma", "meter", "scale", "mean_over", "note")
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,21 +30,24 @@ class SensorFile:
     sigma: dict[str, tuple[float, float]] = field(default_factory=dict)
     meter: dict[str, str] = field(default_factory=dict)
     scale: dict[str, float] = field(default_factory=dict)
+    mean_over: dict[str, pd.Timedelta] = field(default_factory=dict)
 
     @staticmethod
     @lru_cache(KEPT)
     def of(sensors: Sensors) -> "SensorFile":
         names = sensors.channels.names
-        return SensorFile(
-            names, dict(zip(names, zip(sensors.absolute, sensors.share, strict=True), strict=True))
-        )
+        hours = np.where(sensors.channels.is_energy, sensors.mean_over / np.timedelta64(1, "h"), 1)
+        sigma = dict(zip(names, zip(sensors.absolute * hours, sensors.share, strict=True), strict=True))
+        return SensorFile(names, sigma, mean_over=dict(zip(names, sensors.mean_over, strict=True)))
 
     def applied_to(self, sensors: Sensors) -> Sensors:
         pairs = zip(sensors.channels.names, sensors.absolute, sensors.share, strict=True)
         sigma = np.array([self.sigma.get(name, default) for name, *default in pairs], dtype=float).reshape(
             -1, 2
         )
-        return Sensors(sensors.channels, *sigma.T)
+        intervals = zip(sensors.channels.names, sensors.mean_over, strict=True)
+        mean_over = pd.to_timedelta([self.mean_over.get(name, default) for name, default in intervals])
+        return Sensors(sensors.channels, sigma[:, 0], sigma[:, 1], mean_over.to_numpy("m8[us]"))
 
 
 def read_sensor_file(source: cells.Source, feeder: Feeder) -> SensorFile:
@@ -99,6 +102,10 @@ def _parsed(source: cells.Source, feeder: Feeder) -> SensorFile:
         if 0 in scales.values():
             raise InputError(f"{table.label}: a scale of 0 would erase its readings")
         found.scale.update({name: scale for name, scale in scales.items() if not np.isnan(scale)})
+    if "mean_over" in table.columns:
+        for name, text in zip(names, table.text("mean_over").to_pylist(), strict=True):
+            if text:
+                found.mean_over[name] = pd.Timedelta(text)
     return found
 
 
