@@ -194,7 +194,9 @@ def test_skipping_the_sigmas_changes_no_voltage(frozen, moving, kind):
 
 def test_chunks_do_not_change_the_estimates(moving):
     readings, model = moving.data.readings[moving.data.test], moving.subjects["bayes"]
-    readings = type(readings)(readings.time, with_gaps(moving.live, 0.3).to_numpy(), readings.sensors)
+    readings = type(readings).of_snapshots(
+        readings.time, with_gaps(moving.live, 0.3).to_numpy(), readings.sensors
+    )
     whole, pieces = (Estimate.joined(model.chunks(readings, size), readings.time) for size in (1024, 64))
     np.testing.assert_allclose(pieces.voltages, whole.voltages, rtol=1e-10)
     np.testing.assert_allclose(pieces.v_sigma, whole.v_sigma, rtol=1e-7)
