@@ -4,6 +4,20 @@
 namespace pydsse {
 namespace {
 
+using Address = uintptr_t;
+
+template <class E>
+const E* input(Address address) {
+    return reinterpret_cast<const E*>(address);
+}
+
+template <class E>
+E* output(Address address, int64_t elements) {
+    E* memory = reinterpret_cast<E*>(address);
+    cpu::prefer_huge_pages(memory, size_t(elements) * sizeof(E));
+    return memory;
+}
+
 // Rows of `readings` are (channel, kind, a, b), and of `device_readings` (channel, part, first branch, last branch).
 std::unique_ptr<MeteringTables> build(const CircuitTables& tables, const SparseInput& network, int64_t nodes, int64_t free_count,
                                       const Indices& readings, const Indices& device_readings, const Indices& variable_of_control) {
@@ -30,11 +44,10 @@ std::unique_ptr<MeteringTables> build(const CircuitTables& tables, const SparseI
 
 void estimate(const MeteringTables& tables, int threads, int64_t batch, int64_t stride, int32_t rank, int32_t given_channels,
               bool ignores_factors, double tolerance, int32_t max_iterations, const std::map<std::string, Address>& arrays) {
-    const Place place{-1, 0, threads};
     const Metering m = tables.view();
     const auto at = [&](const char* name) { return arrays.count(name) ? arrays.at(name) : 0; };
-    const auto reals = [&](const char* name, int64_t width) { return output<double>(at(name), batch * width, place); };
-    const auto complexes = [&](const char* name, int64_t width) { return output<Complex>(at(name), batch * width, place); };
+    const auto reals = [&](const char* name, int64_t width) { return output<double>(at(name), batch * width); };
+    const auto complexes = [&](const char* name, int64_t width) { return output<Complex>(at(name), batch * width); };
     const int32_t devices = tables.circuit.device_count;
     const EstimateArgs args{
         batch, stride, tables.circuit, m, rank, given_channels, max_iterations, ignores_factors, tolerance,
@@ -56,7 +69,7 @@ void estimate(const MeteringTables& tables, int threads, int64_t batch, int64_t 
 void bind_estimate(py::module_& module) {
     py::class_<MeteringTables>(module, "Metering")
         .def(py::init(&build), py::keep_alive<1, 2>())
-        .def("estimate", &estimate, WithoutGil());
+        .def("estimate", &estimate, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace pydsse

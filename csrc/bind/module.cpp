@@ -12,6 +12,8 @@ SparseInput sparse_input(int64_t rows, int64_t columns, const Indices& row, cons
     in.control_count = checked_index(base_state.size(), max_dimension, "the number of controls");
     in.entries = couplings_of(row, column, value, rows, columns);
     in.terms = couplings_of(term_row, term_column, term_value, rows, columns);
+    check_shape("term_control", term_control, {term_row.size()});
+    check_shape("term_order", term_order, {term_row.size()});
     std::map<std::pair<int32_t, int32_t>, int32_t> known;
     for (py::ssize_t k = 0; k < term_row.size(); ++k) {
         const int32_t control = checked_index(term_control.at(k), in.control_count, "control");
@@ -42,7 +44,9 @@ PYBIND11_MODULE(_native, module) {
     module.def("instruction_sets", &cpu::instruction_sets);
     module.def("instruction_set", &cpu::instruction_set);
     module.def("use_instruction_set", &cpu::use_instruction_set);
-    py::class_<SparseInput>(module, "Sparse").def(py::init(&sparse_input));
+    py::class_<SparseInput>(module, "Sparse")
+        .def(py::init(&sparse_input), py::kw_only(), "rows"_a, "columns"_a, "row"_a, "column"_a, "value"_a, "term_row"_a,
+             "term_column"_a, "term_value"_a, "term_control"_a, "term_order"_a, "base_state"_a);
     bind_current(module);
     bind_power_flow(module);
     bind_estimate(module);

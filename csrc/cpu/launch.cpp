@@ -4,9 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "../kernels/current.h"
-#include "../kernels/estimate.h"
-#include "../kernels/power_flow.h"
+#include "../kernels/all.h"
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -119,7 +117,7 @@ void launch(const Args& args, [[maybe_unused]] int threads) {
 #define PYDSSE_POINT(name, supported) &name::run_range<Args>,
     static constexpr void (*runners[])(const Args&, int64_t, int64_t, int, void*) = {PYDSSE_VARIANTS(PYDSSE_POINT)};
     const auto runner = runners[chosen()];
-    const int64_t lanes = host::scratch(args) + 1;
+    const int64_t lanes = host::scratch_lanes(args);
 
     // Shares are whole tiles of the widest variant, so no result depends on the number of threads.
     constexpr int64_t tile = sizeof(WidestLane) / sizeof(typename Args::Real);

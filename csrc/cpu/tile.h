@@ -4,9 +4,34 @@
 
 #include <cstring>
 
-#include "../kernels/lanes.h"
+#include "../kernels/scratch.h"
+
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace pydsse::PYDSSE_VARIANT {
+
+// Hands out memory that scratch_lanes() has sized.
+template <class L>
+struct Arena {
+    using Lane = L;
+    template <class E>
+    using Array = E*;
+
+    L* unused;
+
+    template <class E>
+    PYDSSE_INLINE E* array(int64_t size) {
+        E* taken = reinterpret_cast<E*>(unused);
+        unused += lanes_for<E, L>(size);
+#ifdef __SANITIZE_ADDRESS__
+        ASAN_UNPOISON_MEMORY_REGION(taken, size * sizeof(E));
+        ASAN_POISON_MEMORY_REGION(taken + size, gap_lanes * sizeof(L));
+#endif
+        return taken;
+    }
+};
 
 // Brings two ranges of memory into the cache behind other work, a few lines at each step.
 struct ReadAhead {
@@ -33,7 +58,6 @@ struct Tile {
     int64_t batch, first;
     int count;  // spare lanes repeat the last snapshot and are not stored
     int thread;
-    L* unused;
 
     // This tile's part of `now` and the next tile's part of `next`, if it is given, in a step for each band.
     ReadAhead read_ahead(const Cx<T>* now, const Cx<T>* next, const Rows& m) const {
@@ -45,13 +69,6 @@ struct Tile {
 
     void sync() const {}
     L sum_over_workers(L value) const { return value; }
-
-    template <class E>
-    E* array(int32_t size) {
-        E* taken = reinterpret_cast<E*>(unused);
-        unused += int64_t{size} * int64_t{sizeof(E) / sizeof(L)};
-        return taken;
-    }
 
     // Calls use(k, block, size) with columns k to k + size of the tile's rows, a lane a row.
     template <class Use>
@@ -79,13 +96,11 @@ struct Tile {
         use(k, rest, width - k);
     }
 
-    L* load(const T* from, int32_t width, int32_t spare = 0) {
-        L* to = array<L>(width + spare);
+    void load(L* to, const T* from, int32_t width) const {
         each_block(from, width, [&](int32_t k, const L* block, int size) {
             PYDSSE_UNROLL
             for (int j = 0; j < size; ++j) to[k + j] = block[j];
         });
-        return to;
     }
 
     // Calls use(column, value) without keeping the columns. A GPU stages them in the third argument.
@@ -119,8 +134,8 @@ struct Tile {
         }
     }
 
-    Cx<L>* load(const Cx<T>* from, int32_t width, int32_t spare = 0) {
-        return reinterpret_cast<Cx<L>*>(load(reinterpret_cast<const T*>(from), 2 * width, 2 * spare));
+    void load(Cx<L>* to, const Cx<T>* from, int32_t width) const {
+        load(reinterpret_cast<L*>(to), reinterpret_cast<const T*>(from), 2 * width);
     }
 
     void store(Cx<T>* to, const Cx<L>* from, int32_t width) const {

@@ -3,12 +3,16 @@
 #include "vectors.h"
 #endif
 
-#include "../kernels/current.h"
-#include "../kernels/estimate.h"
-#include "../kernels/power_flow.h"
+#include "../kernels/all.h"
 #include "tile.h"
 
 namespace pydsse::PYDSSE_VARIANT {
+
+template <class T, class L, class Args>
+PYDSSE_INLINE void run_tile(const Tile<T, L>& tile, const Args& args, void* memory) {
+    Arena<L> arena{static_cast<L*>(memory)};
+    run(tile, args, Scratch<Arena<L>, Args>{arena, args});
+}
 
 template <class Args>
 void run_range(const Args& args, int64_t first, int64_t last, int thread, void* memory) {
@@ -17,13 +21,12 @@ void run_range(const Args& args, int64_t first, int64_t last, int thread, void* 
     using L = decltype(vector_of(T{}));
     constexpr int lanes = Tile<T, L>::lanes;
     for (; last - first > 1; first += lanes) {
-        Tile<T, L> tile{args.batch, first, int(last - first < lanes ? last - first : lanes), thread, static_cast<L*>(memory)};
-        run(tile, args);
+        const int count = int(last - first < lanes ? last - first : lanes);
+        run_tile(Tile<T, L>{args.batch, first, count, thread}, args, memory);
     }
 #endif
     for (; first < last; ++first) {  // a lone snapshot is faster without lanes
-        Tile<T, T> tile{args.batch, first, 1, thread, static_cast<T*>(memory)};
-        run(tile, args);
+        run_tile(Tile<T, T>{args.batch, first, 1, thread}, args, memory);
     }
 }
 

@@ -76,7 +76,7 @@ void launch(const Args& args, int device, uintptr_t stream_handle) {
     const OnDevice on(device);
     const auto stream = reinterpret_cast<cudaStream_t>(stream_handle);
     const auto bytes_for = [&](int lanes) {
-        return size_t(gpu::scratch(args) + 1) * gpu::pitch_for(lanes) * sizeof(typename Args::Real);
+        return size_t(gpu::scratch_lanes(args)) * gpu::pitch_for(lanes) * sizeof(typename Args::Real);
     };
 
     // Rows of a product go to many threads, on a tile in shared memory where two such tiles fit.

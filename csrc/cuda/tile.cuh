@@ -3,7 +3,7 @@
 // load() and store() walk the caller's (batch, width) layout in order.
 #pragma once
 
-#include "../kernels/lanes.h"
+#include "../kernels/scratch.h"
 
 namespace pydsse::PYDSSE_VARIANT {
 
@@ -19,6 +19,24 @@ struct Column {
 // An odd pitch keeps the transposing copies off a single bank of shared memory.
 PYDSSE_INLINE int pitch_for(int lanes) { return lanes + 1; }
 
+// Hands out memory that scratch_lanes() has sized.
+template <class T>
+struct Arena {
+    using Lane = T;
+    template <class E>
+    using Array = Column<E>;
+
+    T* unused;
+    int lane, pitch;
+
+    template <class E>
+    PYDSSE_INLINE Column<E> array(int64_t size) {
+        const Column<E> taken{reinterpret_cast<E*>(unused) + lane, pitch};
+        unused += lanes_for<E, T>(size) * pitch;
+        return taken;
+    }
+};
+
 template <class T>
 struct Tile {
     using Lane = T;
@@ -27,7 +45,6 @@ struct Tile {
     int count;  // spare lanes repeat the last snapshot and are not stored
     int lanes, lane;
     int32_t worker, workers;
-    T* unused;
 
     struct ReadAhead {  // other warps hide the latency
         __device__ void step() const {}
@@ -47,32 +64,19 @@ struct Tile {
     }
 
     template <class E>
-    __device__ Column<E> array(int32_t size) {
-        const Column<E> taken{reinterpret_cast<E*>(unused) + lane, pitch_for(lanes)};
-        unused += int64_t{size} * taken.pitch * int64_t{sizeof(E) / sizeof(T)};
-        return taken;
-    }
-
-    template <class E>
-    __device__ Column<E> fill(Column<E> to, const E* from, int32_t width) const {
+    __device__ void load(Column<E> to, const E* from, int32_t width) const {
         for (uint32_t e = threadIdx.x; e < uint32_t(lanes) * width; e += blockDim.x) {
             const int s = e / width, k = e % width;
             (&to[k])[s - lane] = from[(first + min(s, count - 1)) * width + k];
         }
         sync();
-        return to;
-    }
-
-    template <class E>
-    __device__ Column<E> load(const E* from, int32_t width, int32_t spare = 0) {
-        return fill(array<E>(width + spare), from, width);
     }
 
     // Calls use(column, value) for this worker's columns. It overwrites `staging`.
     template <class E, class Use>
     __device__ void visit(const E* from, int32_t width, Column<E> staging, Use use) const {
         sync();
-        fill(staging, from, width);
+        load(staging, from, width);
         for (int32_t k = worker; k < width; k += workers) use(k, staging[k]);
     }
 
@@ -102,11 +106,13 @@ struct Tile {
 // A block takes every gridDim-th tile. `memory` holds its arrays, in shared or global memory.
 template <class Args>
 __device__ void run_tiles(const Args& args, int lanes, typename Args::Real* memory) {
+    using T = typename Args::Real;
     for (int64_t first = int64_t{blockIdx.x} * lanes; first < args.batch; first += int64_t{gridDim.x} * lanes) {
         const int count = int(args.batch - first < lanes ? args.batch - first : lanes);
         const int thread = threadIdx.x, threads = blockDim.x;
-        Tile<typename Args::Real> tile{first, count, lanes, thread % lanes, thread / lanes, threads / lanes, memory};
-        run(tile, args);
+        const Tile<T> tile{first, count, lanes, thread % lanes, thread / lanes, threads / lanes};
+        Arena<T> arena{memory, tile.lane, pitch_for(lanes)};
+        run(tile, args, Scratch<Arena<T>, Args>{arena, args});
         tile.sync();
     }
 }

@@ -1,12 +1,19 @@
 // From each snapshot's taps and statuses to the weights of the terms that they add to Y.
 #pragma once
 
-#include "lanes.h"
+#include "scratch.h"
 
 namespace pydsse::PYDSSE_VARIANT {
 
-inline int64_t weight_scratch(const Controls& controls, const void* state) {
-    return state ? controls.count + controls.weight_count : 0;
+template <class Arena>
+struct ControlArrays {
+    RealArray<Arena> states, weights;
+};
+
+// Empty where no state is given.
+template <class Arena>
+PYDSSE_INLINE ControlArrays<Arena> control_arrays(Arena& arena, const Controls& controls, const void* state) {
+    return {reals(arena, state ? controls.count : 0), reals(arena, state ? controls.weight_count : 0)};
 }
 
 template <class T, class L>
@@ -16,12 +23,11 @@ PYDSSE_INLINE L weight_at(int32_t order, L state) {
     return order == -1 ? ratio : ratio * ratio;
 }
 
-template <class Tile, class T>
-PYDSSE_BODY auto load_weights(Tile& tile, const Controls& controls, const T* state) {
-    using L = typename Tile::Lane;
-    auto weights = tile.template array<L>(state ? controls.weight_count : 0);
+template <class Tile, class T, class Arena>
+PYDSSE_BODY auto load_weights(const Tile& tile, const Controls& controls, const T* state, ControlArrays<Arena> arrays) {
+    const auto states = arrays.states, weights = arrays.weights;
     if (!state) return weights;
-    auto states = tile.load(state, controls.count);
+    tile.load(states, state, controls.count);
     for (int32_t k = tile.worker; k < controls.weight_count; k += tile.workers) {
         const Weight w = controls.weights[k];
         weights[k] = weight_at<T>(w.order, states[w.control]) - weight_at<T>(w.order, T(w.base));

@@ -1,7 +1,7 @@
 // The current residual Y v - i, its mean modulus, and their gradients.
 //
-// A kernel is two functions of its arguments: scratch() counts the lanes that it needs, and run()
-// does one tile of snapshots. cpu/tile.h and cuda/tile.cuh implement the tile.
+// A kernel is a Scratch, which declares its working arrays, and run(), which does one tile of snapshots.
+// cpu/tile.h and cuda/tile.cuh implement the tile.
 #pragma once
 
 #include "controls.h"
@@ -37,7 +37,7 @@ PYDSSE_BODY void band_product(const Rows& m, Band band, const Cx<T>* values, Vec
 
 // Calls use(row, product) for this worker's rows of m * x.
 template <class Tile, class T, class Vector, class Weights, class Ahead, class Use>
-PYDSSE_BODY void multiply(Tile& tile, const Rows m, const Cx<T>* values, Vector x, bool with_state, Weights weights, Ahead ahead, Use use) {
+PYDSSE_BODY void multiply(const Tile& tile, const Rows m, const Cx<T>* values, Vector x, bool with_state, Weights weights, Ahead ahead, Use use) {
     using L = typename Tile::Lane;
     for (int32_t k = tile.worker; k < m.band_count; k += tile.workers) {
         const Band band = m.bands[k];
@@ -52,76 +52,93 @@ PYDSSE_BODY void multiply(Tile& tile, const Rows m, const Cx<T>* values, Vector 
     }
 }
 
-template <class T>
-int64_t scratch(const ProductArgs<T>& a) {
-    return 2 * (int64_t{a.matrix.rows} + a.matrix.columns) + weight_scratch(a.controls, a.state);
-}
+template <class Arena, class T>
+struct Scratch<Arena, ProductArgs<T>> {
+    Arena& arena;
+    const ProductArgs<T>& a;
+    ControlArrays<Arena> controls = control_arrays(arena, a.controls, a.state);
+    ComplexArray<Arena> x = complexes(arena, a.matrix.columns);
+    ComplexArray<Arena> offset = complexes(arena, a.matrix.rows);
+    ComplexArray<Arena> out = offset;  // in place, row by row
+};
 
-template <class Tile, class T>
-PYDSSE_BODY void run(Tile& tile, const ProductArgs<T>& a) {
+template <class Tile, class T, class Arrays>
+PYDSSE_BODY void run(const Tile& tile, const ProductArgs<T>& a, const Arrays& s) {
     using L = typename Tile::Lane;
     const Rows m = a.matrix;
-    const auto weights = load_weights(tile, a.controls, a.state);
-    const auto x = tile.load(a.x, m.columns);
-    auto out = a.offset ? tile.load(a.offset, m.rows) : tile.template array<Cx<L>>(m.rows);
-    multiply(tile, m, a.values, x, a.state, weights, tile.read_ahead(a.out, a.x, m), [&](int32_t row, Cx<L> product) {
-        out[row] = a.offset ? product - out[row] : product;
+    const auto weights = load_weights(tile, a.controls, a.state, s.controls);
+    tile.load(s.x, a.x, m.columns);
+    if (a.offset) tile.load(s.offset, a.offset, m.rows);
+    multiply(tile, m, a.values, s.x, a.state, weights, tile.read_ahead(a.out, a.x, m), [&](int32_t row, Cx<L> product) {
+        s.out[row] = a.offset ? product - s.offset[row] : product;
     });
-    tile.store(a.out, out, m.rows);
+    tile.store(a.out, s.out, m.rows);
 }
 
-template <class T>
-int64_t scratch(const LossArgs<T>& a) {
-    return 4 * int64_t{a.matrix.rows} + weight_scratch(a.controls, a.state);
-}
+// The loss is bound by the cache, and on a GPU by shared memory. So it has room for two vectors, and
+// each later one takes the place of one that is no longer read.
+template <class Arena, class T>
+struct Scratch<Arena, LossArgs<T>> {
+    Arena& arena;
+    const LossArgs<T>& a;
+    ControlArrays<Arena> controls = control_arrays(arena, a.controls, a.state);
+    ComplexArray<Arena> v = complexes(arena, a.matrix.rows);
+    ComplexArray<Arena> product = complexes(arena, a.matrix.rows);
+    ComplexArray<Arena> staged_i = v;
+    ComplexArray<Arena> grad_residual = product;
+    ComplexArray<Arena> grad_v = staged_i;
+    ComplexArray<Arena> grad_i = grad_residual;
+};
 
-template <class Tile, class T>
-PYDSSE_BODY void run(Tile& tile, const LossArgs<T>& a) {
+template <class Tile, class T, class Arrays>
+PYDSSE_BODY void run(const Tile& tile, const LossArgs<T>& a, const Arrays& s) {
     using L = typename Tile::Lane;
     const int32_t n = a.matrix.rows;
     const T scale = a.scale;
-    const auto weights = load_weights(tile, a.controls, a.state);
-    auto v = tile.load(a.v, n);
-    auto r = tile.template array<Cx<L>>(n);
+    const auto weights = load_weights(tile, a.controls, a.state, s.controls);
+    tile.load(s.v, a.v, n);
 
-    multiply(tile, a.matrix, a.values, v, a.state, weights, tile.read_ahead(a.i, a.grad_v ? nullptr : a.v, a.matrix),
-             [&](int32_t row, Cx<L> product) { r[row] = product; });
+    multiply(tile, a.matrix, a.values, s.v, a.state, weights, tile.read_ahead(a.i, a.grad_v ? nullptr : a.v, a.matrix),
+             [&](int32_t row, Cx<L> product) { s.product[row] = product; });
     L total{};
-    tile.visit(a.i, n, v, [&](int32_t row, Cx<L> injected) {
-        const Cx<L> residual = r[row] - injected;
+    tile.visit(a.i, n, s.staged_i, [&](int32_t row, Cx<L> injected) {
+        const Cx<L> residual = s.product[row] - injected;
         const L square = norm(residual);
         const L reciprocal = square < smallest_normal(T{}) ? L{} : inverse_root(square);
         total += square * reciprocal;
-        r[row] = scaled(residual, reciprocal * scale);  // now the gradient for the residual
+        s.grad_residual[row] = scaled(residual, reciprocal * scale);
     });
     tile.put(a.loss, tile.sum_over_workers(total) * scale);
     if (a.grad_v) {
-        multiply(tile, a.adjoint, a.values, r, a.state, weights, tile.read_ahead(a.grad_v, a.v, a.adjoint),
-                 [&](int32_t row, Cx<L> product) { v[row] = product; });
-        tile.store(a.grad_v, v, n);
+        multiply(tile, a.adjoint, a.values, s.grad_residual, a.state, weights, tile.read_ahead(a.grad_v, a.v, a.adjoint),
+                 [&](int32_t row, Cx<L> product) { s.grad_v[row] = product; });
+        tile.store(a.grad_v, s.grad_v, n);
     }
     if (a.grad_i) {
-        for (int32_t row = tile.worker; row < n; row += tile.workers) r[row] = scaled(r[row], T(-1));
-        tile.store(a.grad_i, r, n);
+        for (int32_t row = tile.worker; row < n; row += tile.workers) s.grad_i[row] = scaled(s.grad_residual[row], T(-1));
+        tile.store(a.grad_i, s.grad_i, n);
     }
 }
 
-template <class T>
-int64_t scratch(const OuterArgs<T>& a) {
-    return 2 * (int64_t{a.matrix.rows} + a.matrix.columns);
-}
+template <class Arena, class T>
+struct Scratch<Arena, OuterArgs<T>> {
+    Arena& arena;
+    const OuterArgs<T>& a;
+    ComplexArray<Arena> left = complexes(arena, a.matrix.rows);
+    ComplexArray<Arena> right = complexes(arena, a.matrix.columns);
+};
 
-template <class Tile, class T>
-PYDSSE_BODY void run(Tile& tile, const OuterArgs<T>& a) {
+template <class Tile, class T, class Arrays>
+PYDSSE_BODY void run(const Tile& tile, const OuterArgs<T>& a, const Arrays& s) {
     const Rows m = a.matrix;
-    const auto left = tile.load(a.left, m.rows);
-    const auto right = tile.load(a.right, m.columns);
+    tile.load(s.left, a.left, m.rows);
+    tile.load(s.right, a.right, m.columns);
     for (int32_t k = tile.worker; k < m.band_count; k += tile.workers) {
         const Band band = m.bands[k];
         const int32_t* entry = m.entries + band.first;
         for (int32_t column = 0; column < band.length; ++column, entry += 1 + band.height) {
             for (int32_t r = 0; r < band.height; ++r) {
-                tile.accumulate(a.sums, a.value_count, entry[1 + r], left[band.row + r] * conj(right[entry[0]]));
+                tile.accumulate(a.sums, a.value_count, entry[1 + r], s.left[band.row + r] * conj(s.right[entry[0]]));
             }
         }
     }

@@ -23,33 +23,50 @@ struct DevicePoint {
     Cx<L> next, force;             // the new set point, and the pull that moves it off its prior
 };
 
-inline int32_t flag_lanes(const Elimination& e) { return (e.size + e.links) / 8 + 1; }
-
-inline int64_t scratch(const EstimateArgs& a) {
+template <class Arena>
+struct Scratch<Arena, EstimateArgs> {
+    using L = typename Arena::Lane;
+    Arena& arena;
+    const EstimateArgs& a;
     const Circuit& c = a.circuit;
-    const int64_t unknowns = c.pattern.size + 1, columns = a.rank + 1;
-    return (a.state ? 2 * int64_t{factor_count(c.pattern)} : 0) + weight_scratch(c.controls, a.state) +
-           16 * (unknowns + c.pattern.links + a.metering.max_degree) + unknowns * (4 * columns + 4) + columns * (columns + 3) +
-           12 * int64_t{c.branch_count} + 13 * int64_t{c.device_count} + 2 * a.metering.lever_count + 3 * a.metering.free_count +
-           a.metering.channel_count + flag_lanes(c.pattern);
-}
+    const Metering& m = a.metering;
+    const int64_t unknowns = c.pattern.size + 1, columns = a.rank + 1, block_count = c.pattern.size + c.pattern.links;
 
-template <class Tile>
+    ControlArrays<Arena> controls = control_arrays(arena, c.controls, a.state);
+    Cx<L>* shift = a.shift ? complexes(arena, c.device_count) : nullptr;
+    L* slack = a.slack ? reals(arena, c.device_count) : nullptr;
+    L* free_slack = a.free_slack ? reals(arena, m.free_count) : nullptr;
+    Cx<L>* x = complexes(arena, unknowns);
+    Cx<L>* power = complexes(arena, c.device_count);
+    DevicePoint<L>* devices = arena.template array<DevicePoint<L>>(c.device_count);
+    BranchPoint<L>* branches = arena.template array<BranchPoint<L>>(c.branch_count);
+    Cx<L>* levers = complexes(arena, m.lever_count);
+    L* gram = reals(arena, columns * columns);
+    L* z = reals(arena, columns);
+    Cx<L>* by_latent = complexes(arena, columns);
+    bool* written = reinterpret_cast<bool*>(reals(arena, block_count / int64_t{sizeof(L)} + 1));
+    Block<L>* blocks = arena.template array<Block<L>>(block_count);
+    Pair<L>* sides = arena.template array<Pair<L>>(unknowns * columns);
+    L* values = reals(arena, m.channel_count);
+    Cx<L>* across = complexes(arena, c.branch_count);
+    Cx<L>* flow_factors = complexes(arena, a.state ? factor_count(c.pattern) : 0);
+    Block<L>* spare_blocks = arena.template array<Block<L>>(m.max_degree);
+    Cx<L>* free_variance = complexes(arena, m.free_count);
+    L* v_sigma = reals(arena, m.nodes);
+    L* vang_sigma = reals(arena, m.nodes);
+};
+
+template <class Tile, class Arrays>
 class Estimation {
     using L = typename Tile::Lane;
 
   public:
-    Estimation(Tile& tile, const EstimateArgs& args) : t(tile), a(args), c(args.circuit), m(args.metering), columns(args.rank + 1) {
-        const int32_t unknowns = c.pattern.size + 1;
-        weights = load_weights(t, c.controls, a.state);
-        shift = a.shift ? t.load(a.shift, c.device_count) : nullptr;
-        slack = a.slack ? t.load(a.slack, c.device_count) : nullptr;
-        free_slack = a.free_slack ? t.load(a.free_slack, m.free_count) : nullptr;
-        take(x, unknowns), take(power, c.device_count), take(devices, c.device_count), take(branches, c.branch_count);
-        take(levers, m.lever_count), take(gram, columns * columns), take(z, columns), take(by_latent, columns);
-        system = {c.pattern, columns, c.matrix, nullptr, reinterpret_cast<bool*>(t.template array<L>(flag_lanes(c.pattern))), nullptr};
-        take(system.blocks, c.pattern.size + c.pattern.links), take(system.sides, unknowns * columns);
-        take(values, m.channel_count);
+    Estimation(const Tile& tile, const EstimateArgs& args, const Arrays& scratch)
+        : t(tile), arrays(scratch), a(args), c(args.circuit), m(args.metering), columns(args.rank + 1) {
+        load_weights(t, c.controls, a.state, arrays.controls);
+        if (shift) t.load(shift, a.shift, c.device_count);
+        if (slack) t.load(slack, a.slack, c.device_count);
+        if (free_slack) t.load(free_slack, a.free_slack, m.free_count);
         for (int64_t k = 0; k < m.channel_count; ++k) {
             values[k] = t.get(k < a.given_channels ? a.values + k * a.stride : a.more_values + (k - a.given_channels) * a.batch);
         }
@@ -73,11 +90,6 @@ class Estimation {
     }
 
   private:
-    template <class E>
-    void take(E*& array, int32_t size) {
-        array = t.template array<E>(size);
-    }
-
     PYDSSE_INLINE const Pair<L>& solution(int32_t unknown) const { return system.side(unknown)[0]; }
     PYDSSE_INLINE const Complex* factors_of(int32_t d) const { return a.factors + int64_t{d} * a.rank; }
     PYDSSE_INLINE Cx<L> mean_of(int32_t d) const { return shift ? shift[d] + a.mean[d] : spread<L>(a.mean[d]); }
@@ -161,12 +173,12 @@ class Estimation {
         find_latent();
         for (int32_t d = 0; d < c.device_count; ++d) power[d] = set_point(d, Cx<L>{});
 
-        Cx<L>* across = t.template array<Cx<L>>(c.branch_count);
+        Cx<L>* across = arrays.across;
         const auto free_means = [&](Cx<L>* side) {
             for (int32_t k = 0; k < m.free_count; ++k) side[m.nodes + k] = spread<L>(a.free_mean[k]);
         };
         const auto flow = [&](auto lu) { settle(c, lu, power, L{} + 1.0, free_means, x, across, 1e-3, 1.0, 20); };
-        a.state ? flow(factors_by_lane(t, c, weights)) : flow(c.factors);
+        a.state ? flow(factors_by_lane<L>(c, weights, arrays.flow_factors)) : flow(c.factors);
         for (int32_t k = 0; k < c.branch_count; ++k) {
             const Branch& b = c.branches[k];
             const Response<L> r = response(c.laws[b.law], squared_per_unit(b, across[k]));
@@ -365,7 +377,7 @@ class Estimation {
 
     void report_variances(L moved) {
         system.substitute(1, columns);
-        system.invert(t.template array<Block<L>>(m.max_degree));
+        system.invert(arrays.spare_blocks);
         for (int32_t d = 0; d < c.device_count; ++d) report_device_variance(d);
         t.store(a.power_variance, power, c.device_count);
         for (int32_t k = 0; k < c.pattern.size && a.rank; ++k) {
@@ -383,25 +395,24 @@ class Estimation {
             report_variance(r.channel, variance);
         }
         t.put(a.surprise, (moved + 4.0) / (leverage + 4.0));  // drawn towards 1 where there are few readings
-        Cx<L>* free_variance = t.template array<Cx<L>>(m.free_count);
+        Cx<L>* free_variance = arrays.free_variance;
         for (int32_t k = 0; k < m.free_count; ++k) {
             const Square<L> s = covariance(m.free_slot[k], m.nodes + k, m.nodes + k);
             free_variance[k] = {s.a, s.d};
         }
         t.store(a.free_variance, free_variance, m.free_count);
 
-        L* sigmas = t.template array<L>(2 * m.nodes);
         for (int32_t k = 0; k < c.pattern.size; ++k) {
             const int32_t node = c.pattern.node[k];
             if (node >= m.nodes) continue;
             const Square<L> s = covariance(k, node, node);
             const L reciprocal = inverse_root(norm(x[node]) + 1e-18);
             const Cx<L> along = scaled(x[node], reciprocal), around{-along.im, along.re};
-            sigmas[node] = root(dot(along, s * along));
-            sigmas[m.nodes + node] = 57.29577951308232 * reciprocal * root(dot(around, s * around));
+            arrays.v_sigma[node] = root(dot(along, s * along));
+            arrays.vang_sigma[node] = 57.29577951308232 * reciprocal * root(dot(around, s * around));
         }
-        t.store(a.v_sigma, sigmas, m.nodes);
-        t.store(a.vang_sigma, sigmas + m.nodes, m.nodes);
+        t.store(a.v_sigma, arrays.v_sigma, m.nodes);
+        t.store(a.vang_sigma, arrays.vang_sigma, m.nodes);
     }
 
     void report() {
@@ -437,21 +448,24 @@ class Estimation {
         if (a.variance) t.store(a.free, x + m.nodes, m.free_count);
     }
 
-    Tile& t;
+    const Tile& t;
+    const Arrays& arrays;
     const EstimateArgs a;
     const Circuit c;
     const Metering m;
     const int32_t columns;  // the step itself, then its derivative by each shared factor
-    Saddle<L> system;
-    L *values, *weights, *slack, *free_slack, *gram, *z, misfit{}, leverage{};
-    Cx<L> *shift, *x, *power, *levers, *by_latent;
-    DevicePoint<L>* devices;
-    BranchPoint<L>* branches;
+    const Saddle<L> system{c.pattern, columns, c.matrix, arrays.blocks, arrays.written, arrays.sides};
+    L *values = arrays.values, *weights = arrays.controls.weights, *slack = arrays.slack, *free_slack = arrays.free_slack;
+    L *gram = arrays.gram, *z = arrays.z;
+    Cx<L> *shift = arrays.shift, *x = arrays.x, *power = arrays.power, *levers = arrays.levers, *by_latent = arrays.by_latent;
+    DevicePoint<L>* devices = arrays.devices;
+    BranchPoint<L>* branches = arrays.branches;
+    L misfit{}, leverage{};
 };
 
-template <class Tile>
-void run(Tile& tile, const EstimateArgs& a) {
-    Estimation<Tile>(tile, a).run();
+template <class Tile, class Arrays>
+void run(const Tile& tile, const EstimateArgs& a, const Arrays& arrays) {
+    Estimation<Tile, Arrays>(tile, a, arrays).run();
 }
 
 }  // namespace pydsse::PYDSSE_VARIANT

@@ -16,17 +16,10 @@ PYDSSE_INLINE L root(L x) {  // 0 for a negative x, which round-off can make of 
     return x < 1e-300 ? L{} : x * inverse_root(x);
 }
 
-inline int64_t input_scratch(const FlowInputs& a) {
-    const Circuit& c = a.circuit;
-    const int64_t factors = a.state ? factor_count(c.pattern) : 0;
-    return 2 * (factors + c.device_count) + weight_scratch(c.controls, a.state);
-}
-
-template <class Tile, class Weights>
-PYDSSE_BODY auto factors_by_lane(Tile& tile, const Circuit& c, Weights weights) {
-    using L = typename Tile::Lane;
+// Fills `lu`, of factor_count() entries, with the factors of each lane's own matrix.
+template <class L, class Weights, class Factors>
+PYDSSE_BODY Factors factors_by_lane(const Circuit& c, Weights weights, Factors lu) {
     const int32_t count = factor_count(c.pattern);
-    auto lu = tile.template array<Cx<L>>(count);
     for (int32_t k = 0; k < count; ++k) lu[k] = spread<L>(c.matrix[k]);
     for (int32_t k = 0; k < c.term_count; ++k) {
         const Term& term = c.terms[k];
@@ -49,12 +42,24 @@ PYDSSE_INLINE void solve_active(const Elimination& e, Factors lu, Vector x) {
     x[e.size] = Cx<decltype(x[0].re)>{};
 }
 
+template <class Arena>
+struct Scratch<Arena, FlowArgs> {
+    Arena& arena;
+    const FlowArgs& a;
+    ControlArrays<Arena> controls = control_arrays(arena, a.circuit.controls, a.state);
+    ComplexArray<Arena> factors = complexes(arena, a.state ? factor_count(a.circuit.pattern) : 0);
+    ComplexArray<Arena> power = complexes(arena, a.circuit.device_count);
+    ComplexArray<Arena> voltage = complexes(arena, a.circuit.pattern.size + 1);  // the last is the ground
+    ComplexArray<Arena> across = complexes(arena, a.circuit.branch_count);
+    ComplexArray<Arena> current = complexes(arena, a.current ? a.circuit.port_count + 1 : 0);  // the last is no port
+    ComplexArray<Arena> drawn = complexes(arena, a.current ? a.circuit.device_count : 0);
+};
+
 // The current injected at each port, and the power that each device draws.
-template <class Tile, class Vector, class L>
-PYDSSE_BODY void store_currents(Tile& tile, const FlowArgs& a, Vector x, Vector power, L source) {
+template <class Tile, class Arrays, class L>
+PYDSSE_BODY void store_currents(const Tile& tile, const FlowArgs& a, const Arrays& arrays, L source) {
     const Circuit& c = a.circuit;
-    auto current = tile.template array<Cx<L>>(c.port_count + 1);
-    auto drawn = tile.template array<Cx<L>>(c.device_count);
+    const auto x = arrays.voltage, power = arrays.power, current = arrays.current, drawn = arrays.drawn;
     for (int32_t k = 0; k <= c.port_count; ++k) current[k] = Cx<L>{};
     for (int32_t k = 0; k < c.device_count; ++k) drawn[k] = Cx<L>{};
     for (int32_t k = 0; k < c.injection_count; ++k) {
@@ -75,12 +80,6 @@ PYDSSE_BODY void store_currents(Tile& tile, const FlowArgs& a, Vector x, Vector 
     }
     tile.store(a.current, current, c.port_count);
     tile.store(a.drawn, drawn, c.device_count);
-}
-
-inline int64_t scratch(const FlowArgs& a) {
-    const Circuit& c = a.circuit;
-    const int64_t outputs = a.current ? int64_t{c.port_count} + 1 + c.device_count : 0;
-    return input_scratch(a) + 2 * (outputs + c.pattern.size + 1 + c.branch_count);
 }
 
 // Leaves the voltages in x, and in `across` the branch voltages that they were computed from.
@@ -147,90 +146,105 @@ PYDSSE_BODY L settle(const Circuit c, Factors lu, Vector power, L source, MoreSo
     return root(last);
 }
 
-template <class Tile, class Factors>
-PYDSSE_BODY void iterate(Tile& tile, const FlowArgs& a, Factors lu) {
+template <class Tile, class Arrays, class Factors>
+PYDSSE_BODY void iterate(const Tile& tile, const FlowArgs& a, const Arrays& s, Factors lu) {
     using L = typename Tile::Lane;
     const Circuit& c = a.circuit;
-    auto power = tile.load(a.power, c.device_count);
+    tile.load(s.power, a.power, c.device_count);
     const L source = a.source ? tile.get(a.source) : L{} + 1.0;
-    auto x = tile.template array<Cx<L>>(c.pattern.size + 1);
-    auto across = tile.template array<Cx<L>>(c.branch_count);
-    tile.put(a.change, settle(c, lu, power, source, [](auto) {}, x, across, a.tolerance, 1e-5, a.max_iterations));
-    tile.store(a.voltage, x, c.pattern.size);
-    if (a.current) store_currents(tile, a, x, power, source);
+    tile.put(a.change, settle(c, lu, s.power, source, [](auto) {}, s.voltage, s.across, a.tolerance, 1e-5, a.max_iterations));
+    tile.store(a.voltage, s.voltage, c.pattern.size);
+    if (a.current) store_currents(tile, a, s, source);
 }
 
-inline int64_t scratch(const FlowAdjointArgs& a) {
-    const Circuit& c = a.circuit;
-    return input_scratch(a) + 4 * (int64_t{c.pattern.size} + 1) + 8 * int64_t{c.branch_count};
-}
+template <class Arena>
+struct Scratch<Arena, FlowAdjointArgs> {
+    Arena& arena;
+    const FlowAdjointArgs& a;
+    ControlArrays<Arena> controls = control_arrays(arena, a.circuit.controls, a.state);
+    ComplexArray<Arena> factors = complexes(arena, a.state ? factor_count(a.circuit.pattern) : 0);
+    ComplexArray<Arena> power = complexes(arena, a.circuit.device_count);
+    ComplexArray<Arena> grad_power = complexes(arena, a.circuit.device_count);
+
+    // By node, and then the ground.
+    ComplexArray<Arena> voltage = complexes(arena, a.circuit.pattern.size + 1);
+    ComplexArray<Arena> right_side = complexes(arena, a.circuit.pattern.size + 1);
+    ComplexArray<Arena> multiplier = voltage;  // which is no longer read once the branches are linearised
+
+    // By branch. Its compensation moves by  linear dv - radial Re(conj(v) dv).
+    ComplexArray<Arena> across = complexes(arena, a.circuit.branch_count);
+    ComplexArray<Arena> linear = complexes(arena, a.circuit.branch_count);
+    ComplexArray<Arena> radial = complexes(arena, a.circuit.branch_count);
+    ComplexArray<Arena> multiplier_across = complexes(arena, a.circuit.branch_count);
+};
 
 // Solves  A' m = conj(gradient) + (d compensation / d V)' m  for the conjugate m of the multiplier.
-template <class Tile, class Factors>
-PYDSSE_BODY void iterate(Tile& tile, const FlowAdjointArgs& a, Factors lu) {
+template <class Tile, class Arrays, class Factors>
+PYDSSE_BODY void iterate(const Tile& tile, const FlowAdjointArgs& a, const Arrays& s, Factors lu) {
     using L = typename Tile::Lane;
     const Circuit c = a.circuit;
     const Elimination e = c.pattern;
-    auto power = tile.load(a.power, c.device_count);
-    auto x = tile.load(a.voltage, e.size, 1);
-    auto given = tile.load(a.grad_voltage, e.size, 1);
-    auto across = tile.template array<Cx<L>>(c.branch_count);
-    auto linear = tile.template array<Cx<L>>(c.branch_count);
-    auto radial = tile.template array<Cx<L>>(c.branch_count);
-    auto multiplier = tile.template array<Cx<L>>(c.branch_count);
+    tile.load(s.power, a.power, c.device_count);
+    tile.load(s.voltage, a.voltage, e.size);
+    tile.load(s.right_side, a.grad_voltage, e.size);
 
-    x[e.size] = Cx<L>{};
-    for (int32_t k = 0; k < e.size; ++k) given[k] = choose(norm(x[k]) > 0.0, conj(given[k]), Cx<L>{});
-    eliminate<true>(e, lu, given, 0, e.first_active);
+    s.voltage[e.size] = Cx<L>{};
+    for (int32_t k = 0; k < e.size; ++k) {
+        s.right_side[k] = choose(norm(s.voltage[k]) > 0.0, conj(s.right_side[k]), Cx<L>{});
+    }
+    eliminate<true>(e, lu, s.right_side, 0, e.first_active);
     for (int32_t k = 0; k < c.branch_count; ++k) {
         const Branch& b = c.branches[k];
-        const Cx<L> v = across[k] = x[b.from] - x[b.to];
+        const Cx<L> v = s.across[k] = s.voltage[b.from] - s.voltage[b.to];
         const L u_squared = squared_per_unit(b, v);
         const Response<L> r = response(c.laws[b.law], u_squared);
-        linear[k] = b.nominal - admittance(b, power[b.device], r.gain);
-        radial[k] = scaled(admittance(b, power[b.device], r.slope) * v, b.inverse_base * b.inverse_base / u_squared);
-        multiplier[k] = Cx<L>{};
+        s.linear[k] = b.nominal - admittance(b, s.power[b.device], r.gain);
+        s.radial[k] = scaled(admittance(b, s.power[b.device], r.slope) * v, b.inverse_base * b.inverse_base / u_squared);
+        s.multiplier_across[k] = Cx<L>{};
     }
 
     auto done = L{} > L{};
     for (int32_t iteration = 0; iteration < a.max_iterations && !all(done); ++iteration) {
-        for (int32_t k = e.first_active; k < e.size; ++k) x[e.node[k]] = given[e.node[k]];
+        for (int32_t k = e.first_active; k < e.size; ++k) s.multiplier[e.node[k]] = s.right_side[e.node[k]];
         for (int32_t k = 0; k < c.branch_count; ++k) {
-            const Cx<L> m = multiplier[k];
-            const Cx<L> pull = linear[k] * m - scaled(conj(across[k]), (m * radial[k]).re);
-            inject(x, c.branches[k].from, c.branches[k].to, pull);
+            const Cx<L> m = s.multiplier_across[k];
+            const Cx<L> compensation = s.linear[k] * m - scaled(conj(s.across[k]), (m * s.radial[k]).re);
+            inject(s.multiplier, c.branches[k].from, c.branches[k].to, compensation);
         }
-        solve_active<true>(e, lu, x);
+        solve_active<true>(e, lu, s.multiplier);
         L step{}, size{};
         for (int32_t k = 0; k < c.branch_count; ++k) {
-            const Cx<L> m = x[c.branches[k].from] - x[c.branches[k].to];
-            step += norm(m - multiplier[k]), size += norm(m);
-            multiplier[k] = m;
+            const Cx<L> m = s.multiplier[c.branches[k].from] - s.multiplier[c.branches[k].to];
+            step += norm(m - s.multiplier_across[k]);
+            size += norm(m);
+            s.multiplier_across[k] = m;
         }
         done = (step <= size * (a.tolerance * a.tolerance)) | (step != step);
     }
 
     L grad_source{};
     for (int32_t k = 0; k < c.injection_count; ++k) {
-        grad_source += (c.injections[k].scaled * x[c.injections[k].node]).re;
+        grad_source += (c.injections[k].scaled * s.multiplier[c.injections[k].node]).re;
     }
     tile.put(a.grad_source, grad_source);
-    for (int32_t k = 0; k < c.device_count; ++k) power[k] = Cx<L>{};
+    for (int32_t k = 0; k < c.device_count; ++k) s.grad_power[k] = Cx<L>{};
     for (int32_t k = 0; k < c.branch_count; ++k) {
         const Branch& b = c.branches[k];
-        const Response<L> r = response(c.laws[b.law], squared_per_unit(b, across[k]));
-        const Cx<L> work = scaled(multiplier[k] * across[k], b.siemens_per_kva);
-        power[b.device] = power[b.device] - Cx<L>{work.re * r.gain[0], work.im * r.gain[1]};
+        const Response<L> r = response(c.laws[b.law], squared_per_unit(b, s.across[k]));
+        const Cx<L> per_kva = scaled(s.multiplier_across[k] * s.across[k], b.siemens_per_kva);
+        s.grad_power[b.device] = s.grad_power[b.device] - Cx<L>{per_kva.re * r.gain[0], per_kva.im * r.gain[1]};
     }
-    tile.store(a.grad_power, power, c.device_count);
+    tile.store(a.grad_power, s.grad_power, c.device_count);
 }
 
-template <class Tile, class Args>
-PYDSSE_BODY auto run(Tile& tile, const Args& a) -> decltype(void(a.source)) {
+// For FlowArgs and FlowAdjointArgs.
+template <class Tile, class Args, class Arrays>
+PYDSSE_BODY auto run(const Tile& tile, const Args& a, const Arrays& s) -> decltype(void(a.source)) {
     if (a.state) {
-        iterate(tile, a, factors_by_lane(tile, a.circuit, load_weights(tile, a.circuit.controls, a.state)));
+        const auto weights = load_weights(tile, a.circuit.controls, a.state, s.controls);
+        iterate(tile, a, s, factors_by_lane<typename Tile::Lane>(a.circuit, weights, s.factors));
     } else {
-        iterate(tile, a, a.circuit.factors);
+        iterate(tile, a, s, a.circuit.factors);
     }
 }
 

@@ -1,6 +1,7 @@
 // What one reading says: its weight, and its value and gradient at the present estimate.
 #pragma once
 
+#include "estimate_args.h"
 #include "saddle.h"
 
 namespace pydsse::PYDSSE_VARIANT {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "../kernels/estimate_args.h"
 #include "circuit.h"
 
 namespace pydsse {

@@ -36,36 +36,49 @@ class _PowerFlow(torch.autograd.Function):
     def forward(
         ctx: Any, power: Tensor, source: Tensor | None, state: Tensor | None, solver: Solver, tolerance: float
     ) -> tuple[Tensor, Tensor]:
-        power, source, batch = dense(power), None if source is None else dense(source), power.shape[:-1]
-        voltages, change = power.new_empty(*batch, solver.nodes), power.new_empty(batch, dtype=torch.float64)
+        power = dense(power)
+        source = None if source is None else dense(source)
+        batch = power.shape[:-1]
+        voltages = power.new_empty(*batch, solver.nodes)
+        change = power.new_empty(batch, dtype=torch.float64)
         solver.native.solve(
-            *(place_of(power), batch.numel(), power.data_ptr(), pointer(source), pointer(state)),
-            *(tolerance, MAX_ITERATIONS, voltages.data_ptr(), change.data_ptr(), 0, 0),
+            place_of(power),
+            batch.numel(),
+            power=pointer(power),
+            source=pointer(source),
+            state=pointer(state),
+            tolerance=tolerance,
+            max_iterations=MAX_ITERATIONS,
+            voltage=pointer(voltages),
+            change=pointer(change),
         )
         converged = change <= tolerance
         ctx.all_converged = bool(converged.all())
         if not ctx.all_converged:
             voltages.masked_fill_(~converged[..., None], torch.nan)
         ctx.save_for_backward(power, state, voltages, converged)
-        ctx.solver, ctx.tolerance = solver, tolerance
+        ctx.solver = solver
+        ctx.tolerance = tolerance
         return voltages, converged
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         power, state, voltages, converged = ctx.saved_tensors
-        grad, grad_power = dense(grad), torch.empty_like(power)
+        grad = dense(grad)
+        grad_power = torch.empty_like(power)
         grad_source = power.new_empty(converged.numel(), dtype=torch.float64)
         ctx.solver.native.adjoint(
-            *(
-                place_of(power),
-                converged.numel(),
-                power.data_ptr(),
-                pointer(state),
-                ctx.tolerance,
-                MAX_ITERATIONS,
-            ),
-            *(voltages.data_ptr(), grad.data_ptr(), grad_power.data_ptr(), grad_source.data_ptr()),
+            place_of(power),
+            converged.numel(),
+            power=pointer(power),
+            state=pointer(state),
+            tolerance=ctx.tolerance,
+            max_iterations=MAX_ITERATIONS,
+            voltage=pointer(voltages),
+            grad_voltage=pointer(grad),
+            grad_power=pointer(grad_power),
+            grad_source=pointer(grad_source),
         )
         if not ctx.all_converged:
             grad_power.masked_fill_(~converged[..., None], 0)

@@ -32,19 +32,20 @@ def address(array: np.ndarray | None) -> int:
 
 
 def sparse_table(matrix: SwitchedMatrix, base_state: np.ndarray) -> Any:
-    m = matrix
+    rows, columns = matrix.shape
     try:
         return extension.Sparse(
-            *m.shape,
-            m.row,
-            m.column,
-            m.value,
-            m.term_row,
-            m.term_column,
-            m.term_value,
-            m.term_control,
-            m.term_order,
-            base_state,
+            rows=rows,
+            columns=columns,
+            row=matrix.row,
+            column=matrix.column,
+            value=matrix.value,
+            term_row=matrix.term_row,
+            term_column=matrix.term_column,
+            term_value=matrix.term_value,
+            term_control=matrix.term_control,
+            term_order=matrix.term_order,
+            base_state=base_state,
         )
     except (ValueError, IndexError) as error:
         raise InputError(f"the sparse matrix is malformed: {error}") from None
@@ -64,6 +65,6 @@ class Product:
         state = np.ascontiguousarray(state, np.float64).reshape(len(x), self._controls)
         out = np.empty((len(x), self._shape[0]), np.complex128)
         self._native.product_double(
-            on_cpu(), len(x), False, address(self._values), address(x), 0, address(state), address(out)
+            on_cpu(), len(x), adjoint=False, values=self._values, x=x, offset=None, state=state, out=out
         )
         return out

@@ -1,5 +1,6 @@
 """The native power flow of one feeder, on NumPy arrays."""
 
+import math
 import weakref
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -8,7 +9,7 @@ import numpy as np
 
 from pydsse.errors import FeederError, InputError, OperandTypeError, some_of
 from pydsse.grid.feeder import Feeder
-from pydsse.physics.native import address, extension, on_cpu, sparse_table
+from pydsse.physics.native import extension, on_cpu, sparse_table
 
 TOLERANCE = 1e-8
 MAX_ITERATIONS = 300
@@ -18,8 +19,8 @@ MAX_ITERATIONS = 300
 class Solution:
     voltages: np.ndarray  # (steps, nodes), NaN where `converged` is false
     converged: np.ndarray
-    currents: np.ndarray  # (steps, ports), injected
-    drawn: np.ndarray  # (steps, devices) kVA
+    currents: Any  # (steps, ports), injected; None unless asked for
+    drawn: Any  # (steps, devices) kVA; likewise
 
 
 class Solver:
@@ -30,7 +31,9 @@ class Solver:
     def __init__(self, feeder: Feeder, root: int = -1) -> None:
         """With a `root` bus, nodes are eliminated strictly from the far ends towards it."""
         branches, sources = feeder.branches, feeder.sources
-        self.nodes, self.devices, self.ports = len(feeder.nodes), len(feeder.devices), len(feeder.ports)
+        self.nodes = len(feeder.nodes)
+        self.devices = len(feeder.devices)
+        self.ports = len(feeder.ports)
         self.base_state = feeder.state
         try:
             siemens_per_kva = 1000 / np.bincount(branches.device)[branches.device] / branches.base_volts**2
@@ -38,15 +41,22 @@ class Solver:
             consumed = np.where(feeder.nominal_power.real > 0, feeder.nominal_power.conj(), 0)
             start = np.append(feeder.voltages, 0)[branches.ends] @ [1, -1]
             self.native = extension.Circuit(
-                *(
-                    sparse_table(feeder.network, feeder.state),
-                    feeder.buses.of_node,
-                    feeder.ports,
-                    self.devices,
-                ),
-                *(branches.laws, branches.ends, branches.device, branches.law, branches.base_volts),
-                *(siemens_per_kva, siemens_per_kva * consumed[branches.device], start),
-                *(sparse_table(sources.admittance, feeder.state), sources.scaled, sources.fixed, root),
+                network=sparse_table(feeder.network, feeder.state),
+                bus=feeder.buses.of_node,
+                ports=feeder.ports,
+                device_count=self.devices,
+                laws=branches.laws,
+                ends=branches.ends,
+                device=branches.device,
+                law=branches.law,
+                base_volts=branches.base_volts,
+                siemens_per_kva=siemens_per_kva,
+                nominal=siemens_per_kva * consumed[branches.device],
+                start=start,
+                sources=sparse_table(sources.admittance, feeder.state),
+                scaled=sources.scaled,
+                fixed=sources.fixed,
+                root=root,
             )
         except (ValueError, IndexError) as error:
             raise InputError(f"the feeder's tables are malformed: {error}") from None
@@ -74,7 +84,9 @@ class Solver:
         if state.shape[-1:] != self.base_state.shape:
             raise InputError(f"state's last axis must hold the feeder's {len(self.base_state)} controls")
         states = _spread("state", state, (*batch, len(self.base_state)))
-        return sources, None if (states == self.base_state).all() else states
+        if (states == self.base_state).all():
+            return sources, None
+        return sources, states.reshape(-1, len(self.base_state))
 
     def solve(
         self,
@@ -90,14 +102,23 @@ class Solver:
                 f"power has shape {power.shape}, but its last axis must hold the {self.devices} devices"
             )
         sources, states = self.conditions(power.shape[:-1], source, state)
-        steps, power = int(np.prod(power.shape[:-1])), np.ascontiguousarray(power, np.complex128)
-        voltages, change = np.empty((steps, self.nodes), np.complex128), np.empty(steps)
-        currents, drawn = (
-            np.empty((steps, width * with_currents), np.complex128) for width in (self.ports, self.devices)
-        )
+        steps = math.prod(power.shape[:-1])
+        voltages = np.empty((steps, self.nodes), np.complex128)
+        change = np.empty(steps)
+        currents = np.empty((steps, self.ports), np.complex128) if with_currents else None
+        drawn = np.empty((steps, self.devices), np.complex128) if with_currents else None
         self.native.solve(
-            *(on_cpu(), steps, address(power), address(sources), address(states), tolerance, MAX_ITERATIONS),
-            *(address(voltages), address(change), address(currents) * with_currents, address(drawn)),
+            on_cpu(),
+            steps,
+            power=np.ascontiguousarray(power, np.complex128).reshape(steps, self.devices),
+            source=sources,
+            state=states,
+            tolerance=tolerance,
+            max_iterations=MAX_ITERATIONS,
+            voltage=voltages,
+            change=change,
+            current=currents,
+            drawn=drawn,
         )
         converged = change <= tolerance
         voltages[~converged] = np.nan
@@ -105,7 +126,7 @@ class Solver:
 
 
 def as_numbers(name: str, value: Any, real: bool = False) -> np.ndarray:
-    wanted = f"{name} must hold {'real ' * real}numbers"
+    wanted = f"{name} must hold real numbers" if real else f"{name} must hold numbers"
     try:
         array = np.asarray(value)
     except ValueError:

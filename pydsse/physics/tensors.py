@@ -24,8 +24,8 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.contiguous()
 
 
-def pointer(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+def pointer(tensor: Tensor | None) -> int | None:
+    return None if tensor is None else tensor.data_ptr()
 
 
 def check_complex(name: str, tensor: Tensor, width: int, unit: str) -> None:
