@@ -21,6 +21,7 @@ std::vector<std::string> instruction_sets();  // those that this machine runs, t
 std::string instruction_set();
 void use_instruction_set(const std::string& name);
 int default_threads();
+void spin_only_on_free_cores();  // from now on, for torch's threads too
 void prefer_huge_pages(void* memory, size_t bytes);
 
 template <class Args>

@@ -41,6 +41,7 @@ PYBIND11_MODULE(_native, module) {
     module.attr("cuda_built") = cuda_built;
     module.def("cuda_works", &cuda_works);
     module.def("default_threads", &cpu::default_threads);
+    module.def("spin_only_on_free_cores", &cpu::spin_only_on_free_cores);
     module.def("instruction_sets", &cpu::instruction_sets);
     module.def("instruction_set", &cpu::instruction_set);
     module.def("use_instruction_set", &cpu::use_instruction_set);

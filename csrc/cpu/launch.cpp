@@ -113,7 +113,8 @@ void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] size_t by
 }
 
 template <class Args>
-void launch(const Args& args, [[maybe_unused]] int threads) {
+void launch(const Args& args, int threads) {
+    if (threads > 1) spin_only_on_free_cores();
 #define PYDSSE_POINT(name, supported) &name::run_range<Args>,
     static constexpr void (*runners[])(const Args&, int64_t, int64_t, int, void*) = {PYDSSE_VARIANTS(PYDSSE_POINT)};
     const auto runner = runners[chosen()];

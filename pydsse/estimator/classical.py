@@ -27,6 +27,10 @@ class ClassicalEstimator(Estimator):
         self.prior, self._travel = prior, Travel.of(self.feeder)
         self._last: tuple[Problem, Safeguards] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The solver's native tables cannot be copied. They are built again on first use."""
+        return vars(self) | {"_last": None}
+
     def parameters(self) -> dict[str, Any]:
         return {field.name: getattr(self.prior, field.name) for field in dataclasses.fields(self.prior)}
 

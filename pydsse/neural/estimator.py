@@ -17,7 +17,7 @@ from pydsse.neural.network import Network
 from pydsse.neural.scaling import Outputs
 from pydsse.neural.settings import Settings
 from pydsse.opendss.controls import REGULATOR_COLUMNS
-from pydsse.physics.tensors import choose_device
+from pydsse.physics.tensors import choose_device, share_busy_cores
 
 _WINDOWS_AT_ONCE = 128
 _TRAVEL = [REGULATOR_COLUMNS.index(name) for name in ("control", "step", "lowest", "highest")]
@@ -34,6 +34,7 @@ class NeuralEstimator(Estimator):
         self.network.to(choose_device(device))
 
     def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
+        share_busy_cores()
         network, columns = self.network.eval(), self._columns(readings)
         horizon, past = network.settings.horizon, network.settings.window - 1
         usual, sensors = network.usual_state.cpu().numpy(), readings.sensors[columns]

@@ -14,6 +14,7 @@ from pydsse.neural.linear_path import LinearPath
 from pydsse.neural.objective import Objective
 from pydsse.neural.settings import Settings
 from pydsse.neural.untrained import untrained
+from pydsse.physics.tensors import share_busy_cores
 from pydsse.progress import Progress
 from pydsse.simulation.dataset import Dataset
 
@@ -51,7 +52,10 @@ class Run:
     def __init__(
         self, dataset: Dataset, kind: str, settings: Settings, device: torch.device, seed: int
     ) -> None:
-        self._dataset, self._settings, self._seed = dataset, settings, seed
+        share_busy_cores()
+        self._dataset = dataset
+        self._settings = settings
+        self._seed = seed
         self.model = untrained(dataset, kind, settings, seed)
         self._network = self.model.network.to(device)
         self.batches = Batches(dataset, self.model.used, self._network)

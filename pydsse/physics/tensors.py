@@ -17,6 +17,12 @@ def place_of(tensor: Tensor) -> Place:
     return tensor.device.index, torch.cuda.current_stream(tensor.device).cuda_stream, 1
 
 
+def share_busy_cores() -> None:
+    """Call it before work in torch alone. The kernels do the same for themselves."""
+    if torch.get_num_threads() > 1:
+        extension.spin_only_on_free_cores()
+
+
 def dense(tensor: Tensor) -> Tensor:
     """Row-major memory that holds the values themselves, which a conjugated view's does not."""
     if tensor.is_conj() or tensor.is_neg():
