@@ -8,6 +8,7 @@ import scipy.special
 from pydsse.estimator.equations import SOURCE_VARIABLES, regulator_table
 from pydsse.estimator.prior import TAP_SPREAD, Prior
 from pydsse.grid.feeder import Feeder
+from pydsse.metering.last_reports import latest_report
 from pydsse.metering.readings import Readings
 
 TAP_STEP = 0.00625
@@ -94,7 +95,7 @@ def known_controls(readings: Readings, prior: Prior, travel: Travel) -> Knowledg
         else:
             valid = np.abs(values - travel.nearest(values, control)) < 0.25
         impossible.append((k, np.flatnonzero(~valid & ~np.isnan(values))))
-        latest = np.maximum.accumulate(np.where(valid, np.arange(steps), -1))
+        latest = latest_report(valid)
         since = latest >= 0
         state[since, control] = (values if travel.is_tap[control] else values.round())[latest[since]]
         most = TAP_SPREAD**2 if travel.is_tap[control] else 0.25

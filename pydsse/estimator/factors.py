@@ -5,10 +5,11 @@ from operator import itemgetter
 
 import numpy as np
 
+from pydsse.estimator.factor_analysis import factor_analysis
 from pydsse.estimator.prior import covariance_of
 
 HELD_OUT = 0.25
-EM_STEPS = 8
+TOLERANCE = 0.003
 MOST_DRIFT = 9.0
 WORTHWHILE = 0.003  # the gain in held-out log-likelihood, for each device and step, that a factor must bring
 
@@ -38,20 +39,21 @@ def fit_factors(
     data = (filled.view(np.complex128)[..., 0] / axis).view(np.float64)
     present = np.stack([seen.any(axis=2), seen.all(axis=2)], axis=2).reshape(len(data), -1)
     unit = np.sqrt(_mean(data**2, present)) + 1e-9 * np.abs(mean).sum(axis=1).repeat(2) + 1e-30
-    data, weight = (data * present / unit).astype(np.float32), present.astype(np.float32)
+    data = np.where(present, data / unit, np.nan).astype(np.float32)
     least = np.maximum(_mean(noise, seen).mean(axis=1).repeat(2) / unit**2 / 2, 1e-5).clip(max=0.5)
 
-    rank, features, strayed, swung = _choose(data, weight, least, features, ranks)
-    model = _Analysis(data, weight, least, features, rank)
-    latent, doubt, _ = model.infer(data, weight, features)
+    rank, features, strayed, swung = _choose(data, least, features, ranks)
+    model = factor_analysis(data, least, rank, _with_constant(features), tolerance=TOLERANCE)
+    scores = model.scores(data, _with_constant(features))
+    latent, doubt = scores.mean, scores.covariance.mean(axis=0)
 
     def physical(coefficients: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(coefficients * unit).view(np.complex128) * axis
 
     offset, by_feature, factors = (
-        physical(model.trend[:1])[0],
-        physical(model.trend[1:]),
-        physical(model.loadings),
+        physical(model.coefficients[:1])[0],
+        physical(model.coefficients[1:]),
+        physical(model.loadings.T),
     )
     explained = (offset + features @ by_feature + latent @ factors).view(np.float64).reshape(power.shape)
     own = _pair_covariance(np.where(seen, centred - explained, 0), seen)
@@ -81,7 +83,7 @@ def _pair_covariance(centred: np.ndarray, seen: np.ndarray) -> np.ndarray:
 
 
 def _choose(
-    data: np.ndarray, weight: np.ndarray, least: np.ndarray, features: np.ndarray, ranks: tuple[int, ...]
+    data: np.ndarray, least: np.ndarray, features: np.ndarray, ranks: tuple[int, ...]
 ) -> tuple[int, np.ndarray, np.ndarray, float]:
     """The rank and the features, and how much more the late steps varied than was expected: by column, and in z."""
     early, late = np.split(np.arange(len(data)), [round((1 - HELD_OUT) * len(data))])
@@ -91,14 +93,16 @@ def _choose(
     )
 
     def trial(rank: int, given: np.ndarray) -> tuple[float, int, np.ndarray, np.ndarray, float]:
-        model = _Analysis(data[early], weight[early], least, given[early], rank)
-        latent, doubt, likelihood = model.infer(data[late], weight[late], given[late])
-        left = data[late] - model.trend[0] - given[late] @ model.trend[1:] - latent @ model.loadings
-        strayed = (
-            _mean(left**2, weight[late] > 0) + ((doubt @ model.loadings) * model.loadings).sum(axis=0)
-        ) / model.residual
+        regressors, seen = _with_constant(given), ~np.isnan(data[late])
+        model = factor_analysis(data[early], least, rank, regressors[early], tolerance=TOLERANCE)
+        scores = model.scores(data[late], regressors[late])
+        latent, loadings = scores.mean, model.loadings.T
+        left = data[late] - regressors[late] @ model.coefficients - latent @ loadings
+        uncertain = ((scores.covariance.mean(axis=0) @ loadings) * loadings).sum(axis=0)
+        strayed = (_mean(left**2, seen) + uncertain) / (model.own + least)
         # Each column's variance is taken as it turned out, or one that drifted would decide alone.
-        likelihood += 0.5 * weight[late].mean(axis=0) @ (strayed - 1 - np.log(strayed + 1e-30))
+        likelihood = scores.log_likelihood / len(late)
+        likelihood += 0.5 * seen.mean(axis=0) @ (strayed - 1 - np.log(strayed + 1e-30))
         score = likelihood / (data.shape[1] / 2) - WORTHWHILE * (rank + bool(given.size))
         return score, rank, given, strayed, float(np.square(latent).sum() / max(latent.size, 1))
 
@@ -112,64 +116,5 @@ def _choose(
     return best[1:]
 
 
-class _Analysis:
-    """data = [1, features] · trend + z · loadings + independent residuals, by expectation-maximisation."""
-
-    def __init__(
-        self, data: np.ndarray, weight: np.ndarray, least: np.ndarray, features: np.ndarray, rank: int
-    ) -> None:
-        known, count = np.column_stack([np.ones(len(data)), features]), np.maximum(weight.sum(axis=0), 1)
-        self.trend, self.residual = np.zeros((known.shape[1], data.shape[1])), np.ones(data.shape[1])
-        basis = np.random.default_rng(0).standard_normal((len(data), rank), np.float32)
-        for _ in range(3):  # the leading directions, by subspace iteration
-            basis = np.linalg.qr(data @ (data.T @ basis))[0]
-        latent, doubt, squares = (
-            basis * np.sqrt(len(data)),
-            np.zeros((rank, rank)),
-            np.einsum("td,td->d", data, data),
-        )
-        for step in range(EM_STEPS if rank else 1):
-            if step:
-                latent, doubt, _ = self.infer(data, weight, features)
-            design = np.column_stack([known, latent]).astype(np.float32)
-            size = design.shape[1]
-            prior = np.diag(np.r_[1e-3, np.ones(size - 1)])
-            extra = np.zeros((size, size))
-            extra[size - rank :, size - rank :] = doubt
-            moments = _weighted_products(design, weight.T) + count[:, None, None] * extra
-            target = (design.T @ data).T.astype(np.float64)
-            solution = np.linalg.solve(moments + prior * self.residual[:, None, None], target[..., None])[
-                ..., 0
-            ]
-            self.trend, self.loadings = solution.T[: size - rank], solution.T[size - rank :]
-            self.residual = np.maximum(
-                (squares - (solution * target).sum(axis=1)) / np.maximum(count - size, 1), least
-            )
-
-    def infer(
-        self, data: np.ndarray, weight: np.ndarray, features: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, float]:
-        """Each step's z, the mean covariance of its error, and the mean log-likelihood."""
-        offset = data - weight * (
-            np.column_stack([np.ones(len(data)), features]).astype(np.float32) @ self.trend.astype(np.float32)
-        )
-        pull = offset @ (self.loadings / self.residual).T
-        precision = _weighted_products((self.loadings / np.sqrt(self.residual)).T, weight) + np.eye(
-            len(self.loadings)
-        )
-        covariance = np.linalg.inv(precision)
-        latent = np.broadcast_to(covariance, (len(data), *covariance.shape[1:])) @ pull[..., None]
-        misfit = offset**2 @ (1 / self.residual) - (latent[..., 0] * pull).sum(axis=1)
-        likelihood = -0.5 * (misfit + weight @ np.log(self.residual) + np.linalg.slogdet(precision)[1])
-        return latent[..., 0], covariance.mean(axis=0), float(likelihood.mean())
-
-
-def _weighted_products(rows: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For each row of weights, the weighted sum of the rows' outer products. One matrix serves where nothing is missing."""
-    rows = rows.astype(np.float64)
-    if weights.all():
-        return (rows.T @ rows)[None]
-    size = rows.shape[1]
-    return (weights @ (rows[:, :, None] * rows[:, None, :]).reshape(len(rows), -1)).reshape(
-        len(weights), size, size
-    )
+def _with_constant(features: np.ndarray) -> np.ndarray:
+    return np.column_stack([np.ones(len(features)), features])

@@ -6,6 +6,7 @@ import numpy as np
 
 from pydsse.estimator.controls import Travel, known_controls
 from pydsse.estimator.equations import SOURCE_VARIABLES, Wiring
+from pydsse.estimator.gross_errors import gross_errors
 from pydsse.estimator.prior import Prior
 from pydsse.estimator.problem import Problem
 from pydsse.estimator.safeguards import Safeguards
@@ -67,12 +68,9 @@ class History:
         low, middle, high = (
             np.take_along_axis(sample, (share * count).astype(int)[None], 0)[0] for share in (0.05, 0.5, 0.95)
         )
-        voltage = self.sensors.channels.of("v", "vre", "vim")
-        volts = self.feeder.base_volts[self.sensors.channels.node]
-        reach = np.where(voltage, 0.25 * volts, 30 * np.maximum(np.abs(low), np.abs(high)))
-        self.values[
-            (np.abs(self.values - middle) > reach) & (reach > 0) & ~self.sensors.channels.of("vang", "iang")
-        ] = np.nan
+        size = np.maximum(np.abs(low), np.abs(high))
+        channels = self.sensors.channels  # an angle has no median, so the safeguards judge it
+        self.values[gross_errors(channels, self.values - middle, size) & ~channels.of("vang")] = np.nan
 
     def given(self, prior: Prior, rows: np.ndarray | slice) -> tuple[Problem, Observations]:
         problem = Problem(prior, self.sensors, self.wiring)

@@ -100,15 +100,3 @@ class Estimator(ABC):
 
 def chunk_steps(feeder: Feeder) -> int:
     return max(64, CHUNK_VALUES // len(feeder.nodes) // 64 * 64)
-
-
-def last_known_state(readings: Readings, fallback: np.ndarray) -> np.ndarray:
-    """(steps, controls): each control's latest reading, or `fallback` before its first."""
-    channels = readings.sensors.channels
-    state = np.empty((len(readings), len(fallback)))
-    state[:] = fallback
-    for k in np.flatnonzero(channels.place == "control"):
-        state[:, channels.index[k]] = (
-            pd.Series(readings.values[:, k]).ffill().fillna(fallback[channels.index[k]])
-        )
-    return state

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pydsse.estimator.gross_errors import gross_errors
 from pydsse.estimator.problem import FAILED_STEP, Problem, redundancy
 from pydsse.metering.measure import wrapped
 from pydsse.metering.quantities import ANGLES
@@ -71,12 +72,8 @@ class Screen:
         """Readings that no state of the feeder explains, and that would keep the solver from converging."""
         problem, (mean, spread) = self._problem, self._problem.usual
         distance = np.abs(np.where(self._is_angle, wrapped(values - mean), values - mean))
-        reach = np.where(
-            problem.is_voltage,
-            0.35 * problem.scale + 6 * spread,
-            20 * np.maximum(problem.scale, np.abs(mean) + spread),
-        )
-        wild = (distance > strictness * reach) & ~problem.is_control
+        size = np.maximum(problem.scale, np.abs(mean) + spread)
+        wild = gross_errors(problem.sensors.channels, distance / strictness, size, spread)
         # A current transformer the wrong way round flips P and Q. Generation does not.
         flipped = (
             self.is_local

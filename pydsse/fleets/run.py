@@ -1,7 +1,7 @@
 """The whole of `pydsse fleet`: a manifest in; each feeder's results and a ranked summary out."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pydsse.outputs.tables import require_table
 from pydsse.outputs.voltage_limits import Limits
 from pydsse.progress import Progress, silent
 from pydsse.storage import staging
+from pydsse.storage.locks import Locked, locked
 from pydsse.tables.cells import Source
 from pydsse.tables.layout import Layout
 
@@ -45,7 +46,7 @@ def fleet(
     if workers is not None and (scheduler or workers < 1):
         raise InputError("workers is at least 1, and is for the local cluster; a scheduler has its own")
     entries, folder = read_entries(manifest), default_out(manifest) if out is None else Path(out)
-    if not all(map(find_spec, ("distributed", "cryptography", "filelock"))):
+    if not all(map(find_spec, ("distributed", "cryptography"))):
         raise PydsseError("this needs dask: install pydsse with its extra, as pydsse[fleet]")
     from pydsse.fleets import cluster
 
@@ -83,13 +84,11 @@ def _check_tables(names: Sequence[str]) -> None:
 
 @contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
-    import filelock
-
     staging.make_folder(folder)
     (folder / MARKER).touch()
-    try:
-        lock = filelock.FileLock(folder / f"{MARKER}.lock").acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"another fleet is writing to {folder}; wait, or choose another --out") from None
-    with lock:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / f"{MARKER}.lock"))
+        except Locked:
+            raise InputError(f"another fleet is writing to {folder}; wait, or choose another --out") from None
         yield

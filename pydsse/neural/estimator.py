@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pydsse.errors import InputError, PydsseWarning, some_of
-from pydsse.estimator.interface import FAILED, NO_READINGS, OK, Estimate, Estimator, last_known_state
+from pydsse.estimator.interface import FAILED, NO_READINGS, OK, Estimate, Estimator
+from pydsse.metering.last_reports import last_known_state
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 from pydsse.neural.network import Network

@@ -5,7 +5,6 @@ import itertools
 import os
 import re
 import shutil
-import sys
 import unicodedata
 import uuid
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pydsse.errors import InputError
+from pydsse.storage.locks import locked
 from pydsse.storage.manifests import read_manifest
 
 PathLike = str | os.PathLike[str]
@@ -34,12 +34,8 @@ class Staged:
 
 def folder_name(name: str) -> str:
     """Safe in any file system. It can be empty."""
-    return (
-        re.sub(r"[^\w-]+", "-", unicodedata.normalize("NFC", name))
-        .encode()[:80]
-        .decode(errors="ignore")
-        .strip("-")
-    )
+    plain = re.sub(r"[^\w-]+", "-", unicodedata.normalize("NFC", name))
+    return plain.encode()[:80].decode(errors="ignore").strip("-")
 
 
 def make_folder(folder: Path) -> None:
@@ -53,21 +49,21 @@ def make_folder(folder: Path) -> None:
 
 @contextmanager
 def _partial(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
-    """A hidden file or folder beside the target. It is locked, so one with no lock is a killed command's."""
+    """A hidden file or folder beside the target. It has a lock, so one whose lock is free is a killed command's."""
     make_folder(target.parent)
     stem = f".{folder_name(target.name)}."
     for left in target.parent.glob(f"{stem}????????.partial"):
-        with ExitStack() as stack:
-            if _lock(left, stack, wait=False):
+        with suppress(OSError):
+            with locked(left.with_suffix(".lock")):
                 _remove(left)
+            _remove(left.with_suffix(".lock"))
+    path = target.with_name(f"{stem}{uuid.uuid4().hex[:8]}.partial")
     with ExitStack() as stack:
-        while True:
-            path = target.with_name(f"{stem}{uuid.uuid4().hex[:8]}.partial")
-            stack.callback(_remove, path)
-            create(path)
-            _lock(path, stack, wait=True)
-            if path.exists():  # or another command cleared it before it was locked
-                break
+        stack.callback(_remove, path.with_suffix(".lock"))
+        with suppress(OSError):  # where nothing can be locked, nothing is cleared either
+            stack.enter_context(locked(path.with_suffix(".lock")))
+        stack.callback(_remove, path)
+        create(path)
         try:
             yield path
         except OSError as error:
@@ -76,20 +72,12 @@ def _partial(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
             raise
 
 
-def _lock(path: Path, stack: ExitStack, wait: bool) -> bool:
-    if sys.platform != "win32":
-        import fcntl
-
-        with suppress(OSError):
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            return True
-    return False
-
-
 def _remove(path: Path) -> None:
     with suppress(OSError):
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink()
 
 
 def _ready_to_replace(partial: Path, earlier: Path) -> None:
@@ -136,7 +124,8 @@ def staged_folder(kind: str, out: PathLike | None, name: str, force: bool = Fals
     name = folder_name(name) or kind
     target = home_of(kind) / name if out is None else Path(out)
     with _partial(target.resolve(), Path.mkdir) as partial:
-        yield (staged := Staged(partial, target))
+        staged = Staged(partial, target)
+        yield staged
         if out is not None:
             check_folder_is_free(kind, out, force)
             _replace_folder(partial, target.resolve(), force)
