@@ -16,8 +16,7 @@ SCRIPT_INCLUDES = 10_000  # of one file
 # OpenDSS crashes or hangs on a count that is far too large.
 SCRIPT_COUNTS = {
     "npts": STEPS,
-    "number": 1_000_000,
-    **dict.fromkeys(("maxiter", "maxiterations", "maxcontroliter"), 100_000),
+    **dict.fromkeys(("maxiter", "maxiterations", "maxcontroliter", "numallociterations"), 100_000),
     **dict.fromkeys(("phases", "nphases", "nconds", "windings", "numsteps"), 1_000),
 }
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")

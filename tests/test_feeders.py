@@ -194,6 +194,11 @@ def assert_same(stored, fresh, name):
     if dataclasses.is_dataclass(stored):
         for field in dataclasses.fields(stored):
             assert_same(getattr(stored, field.name), getattr(fresh, field.name), f"{name}.{field.name}")
+    elif isinstance(stored, tuple):
+        for k, pair in enumerate(zip(stored, fresh, strict=True)):
+            assert_same(*pair, f"{name}.{k}")
+    elif isinstance(stored, np.ndarray) and stored.dtype.kind == "U":
+        assert stored.tolist() == fresh.tolist(), name
     elif isinstance(stored, np.ndarray):
         np.testing.assert_allclose(stored, fresh, rtol=1e-6, atol=1e-9, err_msg=name)
     else:

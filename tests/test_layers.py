@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 # A package or module imports only those before it. docs/architecture.md describes them.
-LAYERS = """errors progress limits storage grid physics opendss metering tables simulation estimator neural models
+LAYERS = """errors progress limits storage grid migrations physics opendss metering tables simulation estimator neural models
     outputs fleets bench""".split()
 
 

@@ -48,7 +48,7 @@ def sparse(name, size):
         ("redirect huge.dss", "bytes in"),
         ("new loadshape.s npts=2000000000 mult=(1 2)", "npts is 2000000000"),
         ("new line.x bus1=a bus2=c Phases = 30000", "phases is 30000"),
-        ("solve mode=yearly number=2000000000", "the limit is 1,000,000"),
+        ("solve maxiterations=2000000000", "the limit is 100,000"),
     ],
 )
 def test_a_script_that_would_crash_or_never_end(command, cause):

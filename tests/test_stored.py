@@ -115,9 +115,10 @@ def test_a_manifest_with_any_fact_lost_or_wrong_is_refused_or_harmless(kind):
 def test_a_newer_format_or_another_feeder_gets_one_line(cli):
     readings = HERE / "dataset" / "readings.parquet"
     for kind in ("dataset", "wls"):
-        edit_manifest(copy_of(kind), lambda manifest: manifest.update(format=2))
+        edit_manifest(copy_of(kind), lambda manifest: manifest.update(format=3))
     other = pydsse.generate("ieee37", steps=12, controls="frozen", out="other").path
     forge(copy_of("bayes") / "feeder.safetensors", (other / "feeder.safetensors").read_bytes())
+    edit_manifest(Path("bayes"), lambda manifest: manifest.update(format=2))
     for command, cause in (
         (("train", "dataset", "--model", "wls"), "upgrade pydsse"),
         (("estimate", "wls", readings), "upgrade pydsse"),

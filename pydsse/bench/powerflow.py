@@ -15,7 +15,8 @@ from pydsse.bench.timing import race, require_agreement, thread_counts, using_th
 from pydsse.errors import ConvergenceError
 from pydsse.grid.feeder import Feeder
 from pydsse.opendss import builtin
-from pydsse.opendss.circuit import Engine, open_engine
+from pydsse.opendss.circuit import open_engine
+from pydsse.opendss.engine import Engine
 from pydsse.opendss.loading import AGREEMENT_PU
 from pydsse.opendss.simulator import Simulator
 from pydsse.physics.flow import power_flow

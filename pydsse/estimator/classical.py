@@ -13,6 +13,8 @@ from pydsse.estimator.interface import FAILED, NO_READINGS, OK, POOR_FIT, Estima
 from pydsse.estimator.prior import Prior
 from pydsse.estimator.problem import FAILED_STEP, Problem
 from pydsse.estimator.safeguards import Safeguards, Suspects
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.channels import parse_channels
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 from pydsse.physics.posterior import Observations, PointEstimate, Posterior
@@ -39,6 +41,24 @@ class ClassicalEstimator(Estimator):
         prior = Prior(**parameters)
         prior.validate(sensors.channels.feeder)
         return cls(kind, sensors, prior)
+
+    def for_feeder(self, feeder: Feeder) -> "ClassicalEstimator":
+        def padded(name: str, rows: int) -> np.ndarray:
+            array = getattr(self.prior, name)
+            return np.concatenate([array, np.zeros((rows, *array.shape[1:]), array.dtype)])
+
+        controls, nodes = (
+            len(feeder.controls) - len(self.feeder.controls),
+            len(feeder.nodes) - len(self.feeder.nodes),
+        )
+        by_control: dict[str, Any] = {
+            name: padded(name, controls) for name in ("free_mean", "free_variance", "follows", "drift")
+        }
+        prior = dataclasses.replace(self.prior, model_error=padded("model_error", nodes), **by_control)
+        sensors = dataclasses.replace(
+            self.sensors, channels=parse_channels(feeder, self.sensors.channels.names)
+        )
+        return ClassicalEstimator(self.kind, sensors, prior)
 
     def _prepared(self, sensors: Sensors, doubtful: np.ndarray) -> tuple[Problem, Safeguards]:
         """Kept for the next call, which in service brings the same sensors."""

@@ -11,10 +11,10 @@ import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from pydsse.errors import FeederError, some_of
-from pydsse.grid.feeder import Feeder, SwitchedMatrix
+from pydsse.errors import InputError, some_of
+from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import SwitchedMatrix
 from pydsse.metering.channels import Channels
-from pydsse.opendss.controls import REGULATOR_COLUMNS
 from pydsse.physics import posterior
 from pydsse.physics.posterior import Conditioner
 
@@ -42,7 +42,17 @@ def bus_tree(feeder: Feeder) -> tuple[np.ndarray, np.ndarray]:
 
 
 def regulator_table(feeder: Feeder) -> dict[str, np.ndarray]:
-    return dict(zip(REGULATOR_COLUMNS, feeder.regulators.T, strict=True))
+    """Of the regulators that sense their own winding; r and x are in volts for each ampere."""
+    rows = []
+    for each in feeder.regulators:
+        if each.active and each.control >= 0 and not each.bus:
+            ends = np.array(each.ends[each.ptphase - 1 if isinstance(each.ptphase, int) else 0])
+            relay = each.ptratio, each.vreg, each.band, each.r / each.ctprim, each.x / each.ctprim
+            table = feeder.control_table
+            travel = table.step[each.control], table.lowest[each.control], table.highest[each.control]
+            rows.append((each.control, *ends % (len(feeder.nodes) + 1), *relay, *travel))
+    columns = "control node return_node ptratio vreg band r x step lowest highest".split()
+    return dict(zip(columns, np.array(rows, np.float64).reshape(-1, len(columns)).T, strict=True))
 
 
 class _Equations:
@@ -129,8 +139,13 @@ class Wiring:
 
     def __init__(self, channels: Channels, doubtful: np.ndarray) -> None:
         feeder = channels.feeder
-        if strangers := [name for name in feeder.unmodelled if name not in feeder.devices]:
-            raise FeederError(f"the estimator does not model {some_of(strangers)} of {feeder.name}")
+        feeder.require_estimable()
+        if totals := [
+            name for name, place in zip(channels.names, channels.place, strict=True) if place == "element"
+        ]:
+            raise InputError(
+                f"the estimator reads a flow phase by phase, not as a total like {some_of(totals, 3)}"
+            )
         self.doubtful, equations = doubtful, _Equations(feeder)
         _add_source(equations)
         variable_of_control = np.full(len(feeder.controls), -1)

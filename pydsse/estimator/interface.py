@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
@@ -93,6 +94,13 @@ class Estimator(ABC):
     @classmethod
     @abstractmethod
     def restored(cls, kind: str, sensors: Sensors, parameters: dict[str, Any]) -> Self: ...
+
+    def for_feeder(self, feeder: Feeder) -> "Estimator":
+        """For its own feeder with further controls; see Feeder.with_controls."""
+        further = some_of(feeder.controls[len(self.feeder.controls) :])
+        raise InputError(
+            f"this {self.kind} model was trained without {further}; train it again, or use wls or bayes"
+        )
 
     def use_device(self, device: str | None) -> None:  # noqa: B027
         """Only networks run elsewhere than on the CPU."""

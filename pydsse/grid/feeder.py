@@ -1,113 +1,77 @@
-"""A feeder as plain, immutable arrays. Names are lower case and units are physical."""
+"""A feeder: its elements, and the immutable arrays compiled from them. Names are lower case and units physical."""
 
 import hashlib
-from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pydsse.errors import FeederError, InputError, nearest, some_of
+from pydsse.grid.controls import (
+    CapacitorControl,
+    Control,
+    ControlTable,
+    Regulator,
+    Switchgear,
+    control_named,
+    control_table,
+    state_of,
+)
+from pydsse.grid.devices import Branches, Sources, compile_sources
+from pydsse.grid.elements import Elements
+from pydsse.grid.matrices import GROUND, ReadOnly, SwitchedMatrix
+from pydsse.grid.network import Buses, Terminals, compile_links, compile_network, currents_into
+from pydsse.grid.service_points import ServicePoints, find_service_points
+
 if TYPE_CHECKING:
     import scipy.sparse
 
 
-_NO_INDICES, _NO_VALUES = partial(np.zeros, 0, np.int64), partial(np.zeros, 0, np.complex128)
+@dataclass(frozen=True)
+class AbsentNode:
+    """A node that only disabled elements touch. Elements number it after the feeder's own nodes."""
 
-
-class _ReadOnly:
-    def __post_init__(self) -> None:
-        for value in vars(self).values():
-            if isinstance(value, np.ndarray):
-                value.flags.writeable = False
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class SwitchedMatrix(_ReadOnly):
-    """A sparse matrix in siemens that follows the controls.
-
-    M(state) = M(base) + Σ (w(state) − w(base)) · term, over the terms of each control.
-    A term of order −1 or −2 has w = tap^order. One of order k ≥ 1 has w = 1 where status ≥ k, else 0.
-    """
-
-    shape: tuple[int, int]
-    row: np.ndarray
-    column: np.ndarray
-    value: np.ndarray
-    term_row: np.ndarray = field(default_factory=_NO_INDICES)
-    term_column: np.ndarray = field(default_factory=_NO_INDICES)
-    term_value: np.ndarray = field(default_factory=_NO_VALUES)
-    term_control: np.ndarray = field(default_factory=_NO_INDICES)
-    term_order: np.ndarray = field(default_factory=_NO_INDICES)
-
-    def at_base(self) -> "scipy.sparse.csr_matrix":
-        import scipy.sparse
-
-        return scipy.sparse.csr_matrix((self.value, (self.row, self.column)), shape=self.shape)
+    bus: str
+    phase: int
+    base_volts: float
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Branches(_ReadOnly):
-    """The two-terminal branches that share each device's power equally."""
-
-    device: np.ndarray
-    ends: np.ndarray  # (branches, 2) nodes; len(nodes) is the ground
-    base_volts: np.ndarray
-    law: np.ndarray  # a row of `laws`
-    laws: np.ndarray  # see grid.laws
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Sources(_ReadOnly):
-    """Norton equivalents: the sources inject  scaled · source + fixed − admittance · V  amperes."""
-
-    admittance: SwitchedMatrix
-    scaled: np.ndarray  # (nodes,) from Vsources
-    fixed: np.ndarray  # (nodes,) from Isources
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Terminals(_ReadOnly):
-    """The conductors of each line's and transformer's first terminal, such as line.650632.1."""
-
-    names: tuple[str, ...]
-    node: np.ndarray
-    rated_amps: np.ndarray
-    current: SwitchedMatrix  # (terminals, nodes): volts to the amperes that flow in
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Buses(_ReadOnly):
-    names: tuple[str, ...]
-    of_node: np.ndarray
-    coordinates: np.ndarray  # (buses, 2), NaN where the model has none
-    links: np.ndarray  # (links, 2) buses that a closed element joins
-    link_km: np.ndarray
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Feeder(_ReadOnly):
+class Feeder(ReadOnly):
     """A feeder with its controls settled at base load."""
 
     name: str
-    script: str  # a built-in's name, or the path of an OpenDSS script
+    script: str  # a built-in's name, or the path of an OpenDSS script; empty once an element was changed
     nodes: tuple[str, ...]  # the order of every node axis
+    phase: (
+        np.ndarray
+    )  # each node's number at its bus: 1 to 3 are phases, or the legs of a split-phase service
     base_volts: np.ndarray  # nominal, to ground
     voltages: np.ndarray  # the base case, as OpenDSS solves it
     energised: np.ndarray
     floating: np.ndarray  # nodes of a system that has no ground
+    absent_nodes: tuple[AbsentNode, ...]
+    elements: Elements
     network: SwitchedMatrix
     buses: Buses
     terminals: Terminals
     sources: Sources
     ports: np.ndarray  # the nodes where a device or a source connects; the rest inject nothing
     devices: tuple[str, ...]
+    device_kind: np.ndarray  # load, generator, pvsystem, storage, or another class of OpenDSS
+    device_kva: np.ndarray  # the nameplate; NaN for a load
     nominal_power: np.ndarray  # kVA set points, consumption positive
     drawn_power: np.ndarray  # kVA in the base case, which the voltage moves off the set point
     branches: Branches
     controls: tuple[str, ...]  # the order of a state axis, such as tap:transformer.reg1
+    controlled: tuple[Control, ...]  # the element and the winding of each
     state: np.ndarray  # the settled taps and statuses
-    regulators: np.ndarray  # see grid.controls
+    regulators: tuple[Regulator, ...]
+    capacitor_controls: tuple[CapacitorControl, ...]
+    switchgear: tuple[Switchgear, ...]
     unmodelled: tuple[str, ...]  # elements that the native power flow does not reproduce
 
     def __repr__(self) -> str:
@@ -117,83 +81,152 @@ class Feeder(_ReadOnly):
         """For storing: without the folders of the machine that read it."""
         return replace(self, script=Path(self.script).name)
 
-    def validate(self) -> None:
-        """Checks the sizes and indices of a feeder that came from a file."""
-        nodes, devices, terminals = len(self.nodes), len(self.devices), len(self.terminals.names)
-        matrices = (
-            (self.network, nodes),
-            (self.sources.admittance, nodes),
-            (self.terminals.current, terminals),
+    def with_controls(self, names: Iterable[str]) -> "Feeder":
+        """Appends controls, such as status:line.x or tap:transformer.x, at the state that the script gave them.
+
+        Returns this feeder if it has them all. Otherwise its controls, nodes, buses and terminals keep
+        their indices, and a disabled element adds its own after them. Raises InputError for a name that
+        fits no element, or a second control of one element.
+        """
+        known = set(self.controls)
+        added = [name for name in dict.fromkeys(map(str.lower, names)) if name not in known]
+        if not added:
+            return self
+        controls, controlled = [*self.controls], [*self.controlled]
+        taken = {control.element: name for name, control in zip(controls, controlled, strict=True)}
+        for name in added:
+            if (control := control_named(self.elements, name)) is None:
+                place = name.partition(":")[2]
+                raise InputError(f"the feeder has no control {name}{nearest(place, self.elements.names)}")
+            if (other := taken.setdefault(control.element, name)) != name:
+                raise InputError(f"{name} and {other} are of one element, which can have only one control")
+            controls.append(name)
+            controlled.append(control)
+        return replace(self, controls=tuple(controls), controlled=tuple(controlled)).recompiled()
+
+    def recompiled(self) -> "Feeder":
+        """With the network, terminals, links and state that follow from the elements. The base case stays."""
+        feeder = self._with_nodes_in_use()
+        elements = feeder.elements
+        network, terminals = compile_network(elements, feeder.controlled, feeder.phase)
+        links, link_km = compile_links(elements, feeder.buses.of_node)
+        return replace(
+            feeder,
+            network=network,
+            terminals=terminals,
+            buses=replace(feeder.buses, links=links, link_km=link_km),
+            state=state_of(elements, feeder.controlled),
         )
-        sizes = [
-            *(
-                (array, nodes)
-                for array in (
-                    self.base_volts,
-                    self.voltages,
-                    self.energised,
-                    self.floating,
-                    self.buses.of_node,
-                )
+
+    def _with_nodes_in_use(self) -> "Feeder":
+        """Appends, as dead nodes, the absent ones of elements that are now enabled or have a control."""
+        elements, count = self.elements, len(self.nodes)
+        in_use = elements.enabled.copy()
+        in_use[[control.element for control in self.controlled]] = True
+        touched = elements.node[in_use[elements.conductors[0]]]
+        wanted = np.isin(count + np.arange(len(self.absent_nodes)), touched)
+        if not wanted.any():
+            return self
+        order = np.argsort(~wanted, kind="stable")
+        absent = [self.absent_nodes[k] for k in order]
+        added, size = absent[: wanted.sum()], count + int(wanted.sum())
+        renumbered = np.concatenate([np.arange(count), count + np.argsort(order), [GROUND]])
+        buses = {name: k for k, name in enumerate(self.buses.names)}
+        bus_of_added = [buses.setdefault(node.bus, len(buses)) for node in added]
+        unplaced = np.full((len(buses) - len(self.buses.names), 2), np.nan)
+        return replace(
+            self,
+            nodes=(*self.nodes, *(f"{node.bus}.{node.phase}" for node in added)),
+            phase=np.append(self.phase, [node.phase for node in added]),
+            base_volts=np.append(self.base_volts, [node.base_volts for node in added]),
+            voltages=np.pad(self.voltages, (0, len(added))),
+            energised=np.pad(self.energised, (0, len(added))),
+            floating=np.pad(self.floating, (0, len(added))),
+            absent_nodes=tuple(absent[len(added) :]),
+            elements=replace(elements, node=renumbered[elements.node]),
+            buses=replace(
+                self.buses,
+                names=tuple(buses),
+                of_node=np.append(self.buses.of_node, bus_of_added),
+                coordinates=np.vstack([self.buses.coordinates, unplaced]),
             ),
-            *((self.sources.scaled, nodes), (self.sources.fixed, nodes), (self.state, len(self.controls))),
-            *((self.nominal_power, devices), (self.drawn_power, devices), (self.terminals.node, terminals)),
-            *((self.terminals.rated_amps, terminals), (self.buses.link_km, len(self.buses.links))),
-            *(
-                (array, len(self.branches.ends))
-                for array in (self.branches.device, self.branches.law, self.branches.base_volts)
+            sources=compile_sources(self.sources.each, size),
+            branches=replace(
+                self.branches, ends=np.where(self.branches.ends == count, size, self.branches.ends)
             ),
-            *((array, len(m.value)) for m, _ in matrices for array in (m.row, m.column)),
-            *(
-                (array, len(m.term_value))
-                for m, _ in matrices
-                for array in (m.term_row, m.term_column, m.term_control, m.term_order)
-            ),
-        ]
-        ranges = [
-            *((self.ports, nodes), (self.terminals.node, nodes), (self.buses.of_node, len(self.buses.names))),
-            *(
-                (self.branches.ends, nodes + 1),
-                (self.branches.device, devices),
-                (self.branches.law, len(self.branches.laws)),
-            ),
-            *((index, rows) for m, rows in matrices for index in (m.row, m.term_row)),
-            *((index, nodes) for m, _ in matrices for index in (m.column, m.term_column)),
-            *((m.term_control, len(self.controls)) for m, _ in matrices),
-            (self.buses.links, len(self.buses.names)),
-            (self.regulators[:, 0].astype(int), len(self.controls)),
-            (self.regulators[:, 1:3].astype(int), nodes + 1),
-        ]
-        if (
-            self.buses.coordinates.shape != (len(self.buses.names), 2)
-            or self.branches.ends.shape[1:] != (2,)
-            or any(array.shape != (size,) for array, size in sizes)
-            or any(m.shape != (rows, nodes) for m, rows in matrices)
-        ):
-            raise ValueError("the feeder's arrays differ in size")
-        if any(index.dtype.kind != "i" or ((index < 0) | (index >= limit)).any() for index, limit in ranges):
-            raise ValueError("an index of the feeder is out of range")
+        )
+
+    def currents_into(
+        self, element: int | str, terminal: int, nodes: Iterable[int] | None = None
+    ) -> SwitchedMatrix:
+        """From the volts of all nodes to the amperes that flow into an element's terminal, counted from 1.
+
+        It has a row for each of `nodes`, by default those of the terminal's phases.
+        """
+        index = self.elements.index(element)
+        if nodes is None:
+            nodes = self.elements[index].nodes[terminal - 1, : self.elements.phases[index]]
+        return currents_into(self.elements, self.controlled, index, terminal, list(nodes), len(self.nodes))
+
+    def sensed_currents(self, regulator: Regulator) -> SwitchedMatrix:
+        """The currents into a regulator's sensing winding, with a row for each pair of its `ends`."""
+        return self.currents_into(regulator.element, regulator.winding, [pair[0] for pair in regulator.ends])
+
+    def require_estimable(self) -> None:
+        """Raises FeederError if a part of the script is neither in the network nor a device with P and Q."""
+        if strangers := [name for name in self.unmodelled if name not in self.devices]:
+            raise FeederError(
+                f"the estimator does not model {some_of(strangers)} of {self.name}; in the script, disable such an "
+                "element or put a Load, Generator or Line in its place, and ground such a system with a finite X0 "
+                "on its source or with a Reactor"
+            )
 
     @cached_property
     def admittance(self) -> "scipy.sparse.csr_matrix":
         """Y in siemens: the network alone, without loads and sources."""
         return self.network.at_base()
 
+    @property
+    def relays(self) -> tuple[Regulator | CapacitorControl, ...]:
+        """All that moves a tap or a capacitor of its own accord."""
+        return (*self.regulators, *self.capacitor_controls)
+
+    @cached_property
+    def node_index(self) -> dict[str, int]:
+        return {name: k for k, name in enumerate(self.nodes)}
+
+    @cached_property
+    def control_table(self) -> ControlTable:
+        """Each control's kind, its range, and what moves it."""
+        return control_table(
+            self.elements, self.controlled, self.regulators, self.capacitor_controls, self.switchgear
+        )
+
+    @cached_property
+    def service_points(self) -> ServicePoints:
+        """Each device's meter and service transformer."""
+        return find_service_points(self.elements, self.branches, self.phase, len(self.devices))
+
     @cached_property
     def phase_nodes(self) -> np.ndarray:
         """A mask of the energised nodes that are not neutrals."""
-        number = np.array([int(node.rsplit(".", 1)[1]) for node in self.nodes])
         per_unit = np.abs(self.voltages) / self.base_volts
-        return self.energised & (per_unit > np.where(number <= 3, 0.2, 0.5))
+        return self.energised & (per_unit > np.where(self.phase <= 3, 0.2, 0.5))
+
+    @cached_property
+    def bus_phases(self) -> np.ndarray:
+        """(buses, 3): the nodes of each bus that have the numbers 1, 2 and 3, or −1."""
+        table = np.full((len(self.buses.names), 3), -1)
+        nodes = np.flatnonzero(self.phase <= 3)
+        table[self.buses.of_node[nodes], self.phase[nodes] - 1] = nodes
+        return table
 
     @cached_property
     def floating_pairs(self) -> np.ndarray:
         """(pairs, 2) nodes: the line-to-line voltages of the buses that have no ground."""
-        position = {name: k for k, name in enumerate(self.nodes) if self.floating[k] and self.phase_nodes[k]}
-        buses = dict.fromkeys(name.rsplit(".", 1)[0] for name in position)
-        named = [(f"{bus}.{a}", f"{bus}.{b}") for bus in buses for a, b in ((1, 2), (2, 3), (3, 1))]
-        pairs = [(position[a], position[b]) for a, b in named if a in position and b in position]
-        return np.array(pairs, dtype=np.int64).reshape(-1, 2)
+        usable = np.append(self.floating & self.phase_nodes, False)
+        pairs = self.bus_phases[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2)
+        return pairs[usable[pairs].all(axis=1)]
 
     @cached_property
     def source_nodes(self) -> np.ndarray:
@@ -208,7 +241,7 @@ class Feeder(_ReadOnly):
     @cached_property
     def loads(self) -> np.ndarray:
         """A mask of the devices that are loads."""
-        return np.array([name.startswith("load.") for name in self.devices], dtype=bool)
+        return self.device_kind == "load"
 
     @cached_property
     def fingerprint(self) -> str:

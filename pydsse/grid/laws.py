@@ -75,3 +75,7 @@ def _row(
     edges: Sequence[float], p: np.ndarray, q: np.ndarray, exponents: Sequence[float], cutoff: float
 ) -> Law:
     return (*edges, *np.stack([p, q], axis=1).ravel().tolist(), *exponents, cutoff)
+
+
+# For a device that has no law of its own. Far from its rating it is an impedance, so that a dead one draws nothing.
+CONSTANT_POWER = source_law(1, 0.5, 1.5, limit_current=False, one_phase_delta=False)

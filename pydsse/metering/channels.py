@@ -8,7 +8,9 @@ from functools import cached_property
 import numpy as np
 
 from pydsse.errors import InputError, nearest
+from pydsse.grid.controls import control_named
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.service_points import metered_ends
 from pydsse.metering.quantities import ENERGY, QUANTITIES, QUANTITY
 
 
@@ -18,9 +20,9 @@ def normalised(name: object) -> str:
 
 @dataclass(frozen=True, eq=False)
 class Channels:
-    """Arrays by channel. `index` counts the feeder's nodes, devices, terminals or controls, as `place` says."""
+    """Arrays by channel. `index` counts the feeder's nodes, devices, terminals, elements or controls, as `place` says."""
 
-    feeder: Feeder
+    feeder: Feeder  # with a control for every tap and status among the channels
     names: tuple[str, ...]
     quantity: np.ndarray  # energy is listed as p or q
     place: np.ndarray
@@ -63,18 +65,29 @@ class Channels:
         first_branch = np.searchsorted(feeder.branches.device, self.index[self.place == "device"])
         node[self.place == "device"] = feeder.branches.ends[first_branch].min(axis=1)
         node[self.place == "terminal"] = feeder.terminals.node[self.index[self.place == "terminal"]]
+        for k in np.flatnonzero(self.place == "element").tolist():
+            node[k] = feeder.terminals.node[self.terminal_rows(k)[0]]
         return node
+
+    def terminal_rows(self, channel: int) -> np.ndarray:
+        """The rows of Feeder.terminals that a channel at a terminal, or the total at an element, adds up."""
+        if self.place[channel] == "element":
+            return self.feeder.terminals.of_element(self.index[channel])
+        return self.index[channel : channel + (self.place[channel] == "terminal")]
 
 
 def parse_channels(feeder: Feeder, names: Iterable[str]) -> Channels:
-    lists = {
-        "node": feeder.nodes,
-        "device": feeder.devices,
-        "terminal": feeder.terminals.names,
-        "control": feeder.controls,
-    }
-    known = {place: {name: k for k, name in enumerate(listed)} for place, listed in lists.items()}
+    """Raises InputError for a name that is not a channel of this feeder.
+
+    A tap or a status that is none of the feeder's controls becomes one, in the `feeder` of the result.
+    """
     cleaned = tuple(map(normalised, names))
+    states = {name for name in cleaned if name.startswith(("tap:", "status:"))}.difference(feeder.controls)
+    feeder = feeder.with_controls(sorted(name for name in states if control_named(feeder.elements, name)))
+    lists = {"device": feeder.devices, "terminal": feeder.terminals.names, "control": feeder.controls}
+    known = {place: {name: k for k, name in enumerate(listed)} for place, listed in lists.items()}
+    known["node"] = feeder.node_index
+    known["element"] = {feeder.elements.names[k]: k for k in feeder.terminals.element.tolist()}
     parsed = [_parse(name, known, feeder) for name in cleaned]
     quantity, place, index, other = ([row[k] for row in parsed] for k in range(4))
     return Channels(
@@ -102,27 +115,26 @@ def _parse(name: str, known: dict[str, dict[str, int]], feeder: Feeder) -> tuple
                 found.append((quantity, place, nodes[f"{bus}.{first}"], nodes[f"{bus}.{second}"]))
         elif (key := name if place == "control" else where) in known.get(place, ()):
             found.append((quantity, place, known[place][key], len(nodes)))
+    if len(found) > 1 and found[-1][1] == "element":  # Line.a.1 is a conductor of Line.a before it is a line
+        found.pop()
     if len(found) > 1:
         raise InputError(
             f"channel {name} could be at the {found[0][1]} or at the {found[1][1]} of that name; rename one"
         )
     if not found:
-        places = [place for place in QUANTITY[quantity].places if place != "pair"]
-        options = (
-            key if place == "control" else f"{written}:{key}" for place in places for key in known[place]
-        )
-        raise InputError(
-            f"the feeder has no {' or '.join(places)} for channel {name}{nearest(name, options)}"
-        )
+        raise _unknown(name, quantity, known, feeder)
     if quantity == "v" and found[0][1] == "device":
-        return quantity, *_service_voltage(feeder, found[0][2])
+        node, other = metered_ends(feeder.branches, found[0][2], len(nodes))
+        return quantity, "node" if other == len(nodes) else "pair", node, other
     return found[0]
 
 
-def _service_voltage(feeder: Feeder, device: int) -> tuple[str, int, int]:
-    """A customer's meter reads between a one-phase device's terminals, or else its first phase to neutral or ground."""
-    first, last = np.searchsorted(feeder.branches.device, [device, device + 1])
-    ends, ground = feeder.branches.ends[first:last], len(feeder.nodes)
-    is_delta = len(ends) > 1 and ends[0, 1] != ends[1, 1]
-    node, other = (ends[0, 0], ground) if is_delta else sorted(ends[0], key=lambda end: end == ground)
-    return "node" if other == ground else "pair", int(node), int(other)
+def _unknown(name: str, quantity: str, known: dict[str, dict[str, int]], feeder: Feeder) -> InputError:
+    written, elements = name.partition(":")[0], feeder.elements
+    places = [place for place in QUANTITY[quantity].places if place != "pair"]
+    if places == ["control"]:
+        owners = np.unique(elements.windings.element) if quantity == "tap" else range(len(elements))
+        options = [*feeder.controls, *(f"{written}:{elements.names[k]}" for k in owners)]
+    else:
+        options = [f"{written}:{key}" for place in places for key in known[place]]
+    return InputError(f"the feeder has no {' or '.join(places)} for channel {name}{nearest(name, options)}")

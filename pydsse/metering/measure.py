@@ -40,10 +40,13 @@ def measure(channels: Channels, snapshots: Snapshots) -> np.ndarray:
     values = np.zeros((len(channels), len(snapshots))).T
     port = np.full(len(feeder.nodes), -1)
     port[feeder.ports] = np.arange(len(feeder.ports))
-    if (channels.place == "terminal").any():
+    if np.isin(channels.place, ("terminal", "element")).any():
         flows = Product(feeder.terminals.current, feeder.state)(voltages, snapshots.state)
     if (channels.of("p", "q") & (channels.place == "node")).any():
         at_ports = voltages.take(feeder.ports, axis=1) * snapshots.currents.conj() / -1000
+
+    def kva_into(rows: np.ndarray) -> np.ndarray:
+        return voltages[:, feeder.terminals.node[rows]] * flows[:, rows].conj() / 1000
 
     for quantity, place in sorted(set(zip(channels.quantity, channels.place, strict=True))):
         columns = np.flatnonzero((channels.quantity == quantity) & (channels.place == place))
@@ -53,9 +56,11 @@ def measure(channels: Channels, snapshots: Snapshots) -> np.ndarray:
         elif place == "device":
             phasor = snapshots.drawn[:, index]
         elif place == "terminal":
-            phasor = flows[:, index]
-            if is_power:
-                phasor = voltages[:, feeder.terminals.node[index]] * phasor.conj() / 1000
+            phasor = kva_into(index) if is_power else flows[:, index]
+        elif place == "element":
+            phasor = np.column_stack(
+                [kva_into(channels.terminal_rows(k)).sum(axis=1) for k in columns.tolist()]
+            )
         elif is_power:
             columns, index = columns[port[index] >= 0], index[port[index] >= 0]
             phasor = at_ports[:, port[index]]
@@ -66,9 +71,15 @@ def measure(channels: Channels, snapshots: Snapshots) -> np.ndarray:
 
 
 def base_case(feeder: Feeder) -> Snapshots:
-    currents = (feeder.admittance @ feeder.voltages)[feeder.ports]
-    arrays = feeder.voltages, currents, feeder.nominal_power, feeder.drawn_power, feeder.state, np.array(1.0)
-    return Snapshots(*(array[None] for array in arrays))
+    """The feeder's own solution, as one step."""
+    return Snapshots(
+        voltages=feeder.voltages[None],
+        currents=(feeder.admittance @ feeder.voltages)[None, feeder.ports],
+        power=feeder.nominal_power[None],
+        drawn=feeder.drawn_power[None],
+        state=feeder.state[None],
+        source=np.ones(1),
+    )
 
 
 def wrapped(degrees: np.ndarray) -> np.ndarray:

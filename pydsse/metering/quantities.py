@@ -35,7 +35,7 @@ class Quantity:
 
 
 _ACROSS = ("node", "pair")
-_THROUGH = ("device", "terminal", "node")
+_THROUGH = ("device", "terminal", "node", "element")
 
 QUANTITY = {
     "v": Quantity("voltage", "modulus", "V", (*_ACROSS, "device"), 0, 0.002, "mV", "kV"),

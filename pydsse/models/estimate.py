@@ -42,7 +42,8 @@ def prepare(
         )
     table = read_plausible(readings, feeder, sensors, layout, known)
     if isinstance(subject, Estimator):
-        return subject, table
+        reported = table.sensors.channels.feeder
+        return subject if reported is feeder else subject.for_feeder(reported), table
 
     from pydsse.estimator.fitting import fit_prior
 

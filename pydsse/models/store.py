@@ -10,9 +10,9 @@ from pydsse.errors import InputError
 from pydsse.estimator.interface import Estimator
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.sensors import Sensors
-from pydsse.simulation.dataset import read_stored_feeder
+from pydsse.migrations.stored import read_stored_feeder, read_stored_model
 from pydsse.storage import manifests, staging
-from pydsse.storage.records import read_record, write_record
+from pydsse.storage.records import write_record
 
 _NEURAL = "pydsse.neural.estimator:NeuralEstimator"
 _CLASSICAL = "pydsse.estimator.classical:ClassicalEstimator"
@@ -53,17 +53,16 @@ def write_model(model: Estimator, folder: Path, facts: dict[str, Any]) -> None:
 
 
 def load_model(path: staging.PathLike, device: str | None = None) -> Estimator:
+    """Opens a model's folder of any format so far, with a network on `device`. Raises InputError if it is damaged."""
     folder = Path(path)
     manifest = manifests.read_manifest(folder, "model")
-    feeder, file = (
-        read_stored_feeder(folder, manifest),
-        manifests.verified(folder, manifest, "model.safetensors"),
-    )
+    feeder = read_stored_feeder(folder, manifest)
+    file = manifests.verified(folder, manifest, "model.safetensors")
     with manifests.refusing_damage(file):
-        stored = read_record(dict, file)
+        stored = read_stored_model(file, manifest, feeder)
         channels = parse_channels(feeder, stored["sensors"]["channels"])
         absolute, share = (np.reshape(stored["sensors"][key], len(channels)) for key in ("absolute", "share"))
-        mean_over = np.broadcast_to(stored["sensors"].get("mean_over_microseconds", 0), len(channels))
+        mean_over = np.reshape(stored["sensors"]["mean_over_microseconds"], len(channels))
         sensors = Sensors(channels, absolute, share, mean_over.astype("m8[us]"))
         model = estimator_class(manifest["model"]).restored(manifest["model"], sensors, stored["parameters"])
     model.path, model.manifest = folder, manifest

@@ -17,11 +17,9 @@ from pydsse.metering.sensors import Sensors
 from pydsse.neural.network import Network
 from pydsse.neural.scaling import Outputs
 from pydsse.neural.settings import Settings
-from pydsse.opendss.controls import REGULATOR_COLUMNS
 from pydsse.physics.tensors import choose_device, share_busy_cores
 
 _WINDOWS_AT_ONCE = 128
-_TRAVEL = [REGULATOR_COLUMNS.index(name) for name in ("control", "step", "lowest", "highest")]
 
 
 class NeuralEstimator(Estimator):
@@ -72,12 +70,13 @@ class NeuralEstimator(Estimator):
 
     def _infer_state(self, state: np.ndarray, values: np.ndarray, filled: np.ndarray) -> None:
         """A tap that was not reported takes the position nearest to the linear path's value for it."""
-        channels, regulators = self.sensors.channels[self.used], self.feeder.regulators
-        for control, step, lowest, highest in regulators[:, _TRAVEL]:
+        channels, table = self.sensors.channels[self.used], self.feeder.control_table
+        for control in np.flatnonzero(table.moved_by == "regcontrol"):
+            step, lowest, highest = table.step[control], table.lowest[control], table.highest[control]
             for k in np.flatnonzero((channels.place == "control") & (channels.index == control)):
-                gaps, base = np.isnan(values[:, k]), self.feeder.state[int(control)]
+                gaps, base = np.isnan(values[:, k]), self.feeder.state[control]
                 nearest = base + step * np.round((filled[gaps, k] - base) / step)
-                state[gaps, int(control)] = nearest.clip(lowest, highest)
+                state[gaps, control] = nearest.clip(lowest, highest)
 
     def _columns(self, readings: Readings) -> np.ndarray:
         """Where each of the network's channels is in the readings; −1 if it is absent, and so missing."""

@@ -2,7 +2,7 @@
 
 Each has a table of its figures, ieee/NAME.toml, and the Feeder that OpenDSS makes of it,
 ieee/NAME.safetensors, which loads at once and needs no OpenDSS. After changing a table or the
-Feeder class, run `python -m pydsse.opendss.builtin`.
+Feeder class, run `python -m pydsse.opendss.store_builtins`.
 """
 
 import tomllib
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from pydsse.grid.feeder import Feeder
-from pydsse.storage.records import read_record, write_record
+from pydsse.storage.records import read_record
 
 NAMES = ("ieee13", "ieee34", "ieee37", "ieee123")
 _FOLDER = Path(__file__).with_name("ieee")
@@ -19,8 +19,12 @@ _MODELS = {"PQ": 1, "Z": 2, "CVR": 4, "I": 5}
 _RADIANS_PER_SECOND = 377.0  # the rounding that the reference OpenDSS models use for 60 Hz
 
 
+def stored_path(name: str) -> Path:
+    return _FOLDER / f"{name}.safetensors"
+
+
 def stored(name: str) -> Feeder:
-    return read_record(Feeder, _FOLDER / f"{name}.safetensors")
+    return read_record(Feeder, stored_path(name))
 
 
 def commands(name: str) -> Iterator[str]:
@@ -80,10 +84,3 @@ def _line(name: str, start: str, end: str, phases: str) -> str:
 
 def _properties(values: dict[str, Any]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())
-
-
-if __name__ == "__main__":
-    from pydsse.opendss.reader import read_feeder
-
-    for each in NAMES:
-        write_record(read_feeder(each), _FOLDER / f"{each}.safetensors")

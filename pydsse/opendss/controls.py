@@ -1,152 +1,190 @@
-"""Regulator taps, capacitor steps and switches: their states, and what each state does to Y."""
+"""Reads regulators, capacitor controls and switchgear, and picks the taps and statuses that are controls by default."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
+from pydsse.grid.controls import CapacitorControl, Control, Pairs, Regulator, Switchgear
+from pydsse.grid.element import Element
+from pydsse.grid.elements import Elements
+from pydsse.grid.matrices import GROUND
 from pydsse.opendss.engine import Engine
+from pydsse.opendss.network import capacitor_states, in_order
 
-# The columns of Feeder.regulators, which has a row for each RegControl that is free to move a tap.
-# It holds |v / ptratio + compensator · i| within band / 2 of vreg, where v is the voltage between two
-# nodes (len(nodes) is the ground) and i the current into the transformer at the first of them.
-REGULATOR_COLUMNS = (
-    "control",
-    "node",
-    "return_node",
-    "ptratio",
-    "vreg",
-    "band",
-    "r",
-    "x",
-    "step",
-    "lowest",
-    "highest",
+# Each kind of switchgear, and its property that holds the current at which it opens.
+SWITCHGEAR = {"fuse": "ratedcurrent", "relay": "phasetrip", "recloser": "phasetrip", "swtcontrol": ""}
+_REGULATOR_NUMBERS = """vreg band ptratio ctprim r x ldc_z vlimit remoteptratio revvreg revband revr revx rev_z
+    revthreshold delay tapdelay revdelay""".split()
+_REGULATOR_FLAGS = ("reversible", "cogen", "revneutral", "inversetime")
+_CAPACITOR_NUMBERS = (
+    "onsetting offsetting ptratio ctratio vmin vmax pctminkvar delay delayoff deadtime".split()
 )
 
-
-@dataclass(frozen=True)
-class Control:
-    element: str
-    winding: int = 0  # of a tap
-    steps: int = 1  # of a status
-
-    @property
-    def name(self) -> str:
-        return f"{'tap' if self.winding else 'status'}:{self.element}"
-
-    def read(self, engine: Engine) -> float:
-        kind, short = self.element.split(".", 1)
-        if self.winding:
-            engine.dss.Transformers.Name(short)
-            engine.dss.Transformers.Wdg(self.winding)
-            return engine.dss.Transformers.Tap()
-        engine.activate(self.element)
-        if engine.open_phases().any():
-            return 0.0
-        return sum(engine.numbers("states")) if kind == "capacitor" else 1.0
-
-    def write(self, engine: Engine, state: float) -> None:
-        if self.winding:
-            engine.run(f"edit {self.element} wdg={self.winding} mintap=0.1 maxtap=10 tap={state!r}")
-        elif self.element.startswith("capacitor."):
-            engine.run(f"close {self.element} 1")
-            states = " ".join(str(int(k < state)) for k in range(self.steps))
-            engine.run(f"edit {self.element} states=[{states}]")
-        elif state:
-            engine.run(f"close {self.element} 1")
-            engine.run(f"close {self.element} 2")
-        elif self.read(engine):
-            engine.run(f"open {self.element} 1")
+Relay = TypeVar("Relay", Regulator, CapacitorControl)
+Settings = dict[str, Any]
 
 
-def controlled_element(engine: Engine, name: str) -> str:
-    """What a RegControl or a CapControl moves. Empty for other controls."""
-    engine.activate(name)
-    kind = {"regcontrol": "transformer", "capcontrol": "capacitor"}.get(name.split(".")[0])
-    return f"{kind}.{engine.text(kind)}" if kind else ""
+def controlled_element(engine: Engine, kind: str) -> str:
+    """What the active control moves, if it is a RegControl or a CapControl. Empty for the other kinds."""
+    if kind == "capcontrol":
+        return f"capacitor.{engine.text('capacitor')}"
+    if kind != "regcontrol":
+        return ""
+    name = engine.text("transformer")
+    is_auto = name in engine.names("autotrans") and name not in engine.names("transformer")
+    return f"{'autotrans' if is_auto else 'transformer'}.{name}"
 
 
-def find_controls(engine: Engine) -> list[Control]:
-    """Whatever one number can describe. Anything else is part of the fixed network."""
-    windings: dict[str, set[int]] = defaultdict(set)
-    switched = set()
-    for name in engine.elements("TControlClass", enabled=False):
-        if name.startswith("regcontrol."):
-            windings[controlled_element(engine, name)].add(int(engine.number("tapwinding")))
-        elif name.startswith("swtcontrol."):
-            switched.add(engine.text("switchedobj"))
-
-    taps, statuses = [], []
-    for name in engine.elements("TPDClass"):
-        if len(windings.get(name, ())) == 1:
-            taps.append(Control(name, winding=min(windings[name])))
-        elif name.startswith("capacitor."):
-            states = engine.numbers("states")
-            if _ganged(engine) and states == sorted(states, reverse=True):
-                statuses.append(Control(name, steps=len(states)))
-        elif name.startswith("line."):
-            opened = engine.dss.CktElement.IsOpen(1, 0) or engine.dss.CktElement.IsOpen(2, 0)
-            if (opened or name in switched or engine.text("switch") == "yes") and _ganged(engine):
-                statuses.append(Control(name))
-    return taps + statuses
+def read_tap(engine: Engine, element: str, winding: int) -> float:
+    engine.activate(element)
+    return engine.numbers("taps")[winding - 1]
 
 
-def _ganged(engine: Engine) -> bool:
-    opened = engine.open_phases()
-    return bool(opened.all(axis=1).any() or not opened.any())
+def read_capacitor_steps(engine: Engine, element: str) -> float:
+    engine.activate(element)
+    return 0.0 if engine.open_phases().any() else sum(capacitor_states(engine))
 
 
-def read_regulators(engine: Engine, controls: list[Control], node_count: int) -> np.ndarray:
-    index = {control.element: k for k, control in enumerate(controls)}
-    rows = []
-    for name in engine.elements("TControlClass") if engine.dss.Solution.ControlMode() != -1 else ():
-        transformer = controlled_element(engine, name) if name.startswith("regcontrol.") else ""
-        if transformer not in index or engine.text("bus") or not engine.number("maxtapchange"):
-            continue
-        winding, phase = int(engine.number("winding")), engine.text("ptphase")
-        setting = [engine.number(key) for key in ("ptratio", "vreg", "band")]
-        compensator = [engine.number(key) / engine.number("ctprim") for key in ("r", "x")]
-        taps = engine.dss.Transformers
-        taps.Name(transformer.split(".", 1)[1])
-        taps.Wdg(winding)
-        nodes = engine.conductors().reshape(taps.NumWindings(), -1)[winding - 1] % (node_count + 1)
-        k, phases = int(phase) - 1 if phase.isdigit() else 0, len(nodes) - 1
-        other = nodes[(k + 1) % phases] if taps.IsDelta() and phases > 1 else nodes[-1]
-        taps.Wdg(controls[index[transformer]].winding)
-        travel = [(taps.MaxTap() - taps.MinTap()) / taps.NumTaps(), taps.MinTap(), taps.MaxTap()]
-        rows.append([index[transformer], nodes[k], other, *setting, *compensator, *travel])
-    return np.array(rows, dtype=np.float64).reshape(-1, len(REGULATOR_COLUMNS))
+class ControlSettings:
+    """What the script says of its controls. It is read before the circuit is spoilt, and joined to the elements after."""
 
+    def __init__(self, engine: Engine, nodes: Sequence[str]) -> None:
+        self._engine, self._node = engine, {name: k for k, name in enumerate(nodes)}
+        self._free = not engine.controls_are_off()
+        self._regulators = [self._regulator(name) for _, name in engine.members("regcontrol", enabled=False)]
+        self._capacitors = [self._capacitor(name) for _, name in engine.members("capcontrol", enabled=False)]
+        self._switchgear = [
+            self._gear(kind, name) for kind, name in engine.members(*SWITCHGEAR, enabled=False)
+        ]
+        self._unordered = {
+            name for _, name in engine.members("capacitor") if not in_order(capacitor_states(engine))
+        }
 
-def sample_terms(
-    engine: Engine, controls: list[Control], state: np.ndarray
-) -> list[tuple[int, int, np.ndarray]]:
-    """Each term as (control, order, primitive matrix); see SwitchedMatrix. This spoils the engine's circuit."""
-    samples: list[list[np.ndarray]] = [[] for _ in controls]
-    visits = [
-        [base, base / 2, 2 * base] if control.winding else list(range(control.steps + 1))
-        for control, base in zip(controls, state.tolist(), strict=True)
-    ]
-    for turn in range(max(map(len, visits), default=0)):
-        due = [k for k, states in enumerate(visits) if turn < len(states)]
-        for k in due:
-            controls[k].write(engine, visits[k][turn])
-        engine.dss.Solution.BuildYMatrix(2, False)
-        for k in due:
-            engine.activate(controls[k].element)
-            samples[k].append(engine.primitive())
-
-    terms = []
-    for k, control in enumerate(controls):
-        if control.winding:  # every entry is a quadratic in 1 / tap
-            fit = np.linalg.inv(np.vander(1 / np.array(visits[k]), increasing=True))
-            _, linear, square = np.tensordot(fit, np.array(samples[k]), axes=1)
-            noise = 1e-13 * np.abs(samples[k][0])
-            terms += [
-                (k, order, np.where(np.abs(term) > noise, term, 0))
-                for order, term in ((-1, linear), (-2, square))
+    def joined_to(
+        self, elements: Elements
+    ) -> tuple[
+        tuple[Control, ...], tuple[Regulator, ...], tuple[CapacitorControl, ...], tuple[Switchgear, ...]
+    ]:
+        def present(listed: list[tuple[str, Settings]]) -> list[Settings]:
+            return [
+                settings | {"element": elements.index(name)} for name, settings in listed if name in elements
             ]
-        else:
-            terms += [(k, step + 1, term) for step, term in enumerate(np.diff(samples[k], axis=0))]
-    return terms
+
+        regulators = [_regulator_on(elements[each["element"]], each) for each in present(self._regulators)]
+        capacitors = [CapacitorControl(**each) for each in present(self._capacitors)]
+        switchgear = [Switchgear(**each) for each in present(self._switchgear)]
+        controls = (*_regulated_taps(regulators), *self._statuses(elements, switchgear))
+        index = {control.element: k for k, control in enumerate(controls)}
+        return controls, _numbered(regulators, index), _numbered(capacitors, index), tuple(switchgear)
+
+    def _statuses(self, elements: Elements, switchgear: list[Switchgear]) -> list[Control]:
+        """Of capacitors, switches and opened lines, wherever one number describes the element."""
+        switched = np.isin(
+            np.arange(len(elements)), [each.element for each in switchgear if each.kind == "swtcontrol"]
+        )
+        lines = (elements.kind == "line") & (elements.is_switch | switched | (elements.status == 0))
+        found = []
+        for k in np.flatnonzero(elements.enabled & (lines | (elements.kind == "capacitor"))).tolist():
+            element = elements[k]
+            ganged = element.status == 0 or element.closed[:, : element.phases].all()
+            if ganged and element.name not in self._unordered:
+                found.append(Control(k))
+        return found
+
+    def _regulator(self, name: str) -> tuple[str, Settings]:
+        engine = self._engine
+        settings = self._relay(name, _REGULATOR_NUMBERS, _REGULATOR_FLAGS)
+        settings |= {key: int(engine.number(key)) for key in ("winding", "tapwinding", "maxtapchange")}
+        settings["active"] &= settings["maxtapchange"] > 0
+        settings["bus"], remote = self._bus(engine.text("bus"), phases=1, conductors=2)
+        settings["remote_ends"] = (remote,) if remote else ()
+        transformer = controlled_element(engine, "regcontrol")
+        engine.activate(transformer)
+        return transformer, settings | {"leads": engine.text("leadlag") in ("lead", "euro")}
+
+    def _capacitor(self, name: str) -> tuple[str, Settings]:
+        engine = self._engine
+        settings = self._relay(name, _CAPACITOR_NUMBERS, ("voltoverride",))
+        settings |= {key: engine.text(key) for key in ("type", "controlsignal")}
+        settings["ctphase"] = _phase_choice(engine.text("ctphase"))
+        settings["terminal"] = int(engine.number("terminal"))
+        phases = engine.dss.CktElement.NumPhases()
+        settings["vbus"], settings["vbus_nodes"] = self._bus(engine.text("vbus"), phases, phases)
+        capacitor = controlled_element(engine, "capcontrol")
+        settings["monitored"] = engine.text("element") or capacitor
+
+        engine.activate(capacitor)
+        between_phases = engine.text("conn") == "delta" and isinstance(settings["ptphase"], int)
+        engine.activate(settings["monitored"])
+        monitored = engine.dss.CktElement
+        bus = monitored.BusNames()[settings["terminal"] - 1].lower()
+        _, nodes = self._bus(bus, monitored.NumPhases(), monitored.NumPhases())
+        others = (*nodes[1:], nodes[0]) if between_phases and len(nodes) > 1 else (GROUND,) * len(nodes)
+        return capacitor, settings | {"ends": tuple(zip(nodes, others, strict=True))}
+
+    def _relay(self, name: str, numbers: Sequence[str], flags: Sequence[str]) -> Settings:
+        engine = self._engine
+        return {
+            "name": name,
+            "control": -1,
+            "active": self._free and engine.dss.CktElement.Enabled(),
+            "ptphase": _phase_choice(engine.text("ptphase")),
+            **{key: engine.number(key) for key in numbers},
+            **{key: engine.text(key) == "yes" for key in flags},
+        }
+
+    def _gear(self, kind: str, name: str) -> tuple[str, Settings]:
+        engine = self._engine
+        return engine.text("switchedobj"), {
+            "name": name,
+            "kind": kind,
+            "terminal": int(engine.number("switchedterm")),
+            "active": engine.dss.CktElement.Enabled(),
+            "amps": engine.number(SWITCHGEAR[kind]) if SWITCHGEAR[kind] else np.nan,
+        }
+
+    def _bus(self, text: str, phases: int, conductors: int) -> tuple[str, tuple[int, ...]]:
+        """A connection such as 671.2, where the phases default to 1, 2, 3 and the other conductors to the ground."""
+        if not text:
+            return "", ()
+        bus, *given = text.split(".")
+        numbers = [*given, *(k + 1 if k < phases else 0 for k in range(len(given), conductors))]
+        return bus, tuple(self._node.get(f"{bus}.{number}", GROUND) for number in numbers[:conductors])
+
+
+def _phase_choice(text: str) -> int | str:
+    return int(text) if text.isdigit() else text
+
+
+def _regulator_on(transformer: Element, settings: Settings) -> Regulator:
+    winding, leads = settings["winding"], settings.pop("leads")
+    if not transformer.windings[winding - 1].delta:
+        settings["remote_ends"] = tuple((node, GROUND) for node, _ in settings["remote_ends"])
+    return Regulator(ends=_winding_ends(transformer, winding, leads), **settings)
+
+
+def _winding_ends(transformer: Element, winding: int, leads: bool) -> Pairs:
+    nodes, phases = transformer.nodes[winding - 1].tolist(), transformer.phases
+    if not transformer.windings[winding - 1].delta or phases == 1:
+        is_auto = transformer.kind == "autotrans"
+        return tuple((nodes[k], nodes[phases + k * is_auto]) for k in range(phases))
+    # Beside a wye, a delta is wound in the direction that makes the low side lag, or lead.
+    first, second = transformer.windings[:2]
+    high = first if first.kv >= second.kv else second
+    step = 1 if first.delta == second.delta or high.delta == leads else -1
+    return tuple((nodes[k], nodes[(k + step) % 3]) for k in range(phases))
+
+
+def _regulated_taps(regulators: list[Regulator]) -> list[Control]:
+    """A transformer that is regulated on two windings has none, since no one number describes it."""
+    windings: dict[int, set[int]] = defaultdict(set)
+    for regulator in regulators:
+        windings[regulator.element].add(regulator.tapwinding)
+    return [Control(element, min(tapped)) for element, tapped in sorted(windings.items()) if len(tapped) == 1]
+
+
+def _numbered(relays: list[Relay], index: Mapping[int, int]) -> tuple[Relay, ...]:
+    return tuple(replace(relay, control=index.get(relay.element, -1)) for relay in relays)

@@ -1,46 +1,48 @@
-"""Reads loads, generators, PV and storage: their set points, branches and voltage laws."""
+"""Reads loads, generators, PV, storage and machines: their set points, branches and voltage laws."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
 
 from pydsse.errors import FeederError
 from pydsse.grid import laws
-from pydsse.grid.feeder import Branches
-from pydsse.opendss.engine import Engine
+from pydsse.grid.devices import Device
+from pydsse.grid.matrices import GROUND
+from pydsse.opendss.engine import Engine, as_complex
 
-KINDS = ("load", "generator", "pvsystem", "storage")
+NATIVE_KINDS = ("load", "generator", "storage", "pvsystem")
+# These have one terminal and no native model, so they count as the P and Q that they draw in the base case.
+MEASURED_KINDS = ("indmach012", "vccs")
+DEVICE_KINDS = (*NATIVE_KINDS, *MEASURED_KINDS)
 _load_law = cache(laws.load_law)
 
 
-@dataclass(frozen=True)
-class Device:
-    name: str
-    power: complex  # the kVA set point, consumption positive
-    fixed_q: bool  # its kvar ignores multipliers and shapes
-    ends: list[tuple[int, int]]  # the ground is −1
-    base_volts: float
-    law: laws.Law
-    modelled: bool
-
-
-def device_names(engine: Engine) -> tuple[str, ...]:
-    return tuple(name for name in engine.elements("TPCClass") if name.split(".")[0] in KINDS)
-
-
 def read_devices(engine: Engine) -> list[Device]:
-    return [read_device(engine, name) for name in device_names(engine)]
+    return [read_device(engine, kind, name) for kind, name in engine.members(*DEVICE_KINDS)]
 
 
-def read_device(engine: Engine, name: str) -> Device:
-    engine.activate(name)
-    kind = name.split(".")[0]
+def read_drawn_power(
+    engine: Engine, names: Sequence[str], voltages: np.ndarray
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each device's kVA at the engine's voltages, and the nodes of its conductors."""
+    with_ground, drawn, nodes = np.append(voltages, 0), np.zeros(len(names), np.complex128), []
+    for k, name in enumerate(names):
+        engine.activate(name)
+        nodes.append(engine.conductors())
+        drawn[k] = np.vdot(engine.currents(), with_ground[nodes[-1]]) / 1000
+    return drawn, nodes
+
+
+def read_device(engine: Engine, kind: str, name: str) -> Device:
+    """Of the active element."""
+    if kind in MEASURED_KINDS:
+        return _measured_device(engine, kind, name)
     phases, delta = engine.dss.CktElement.NumPhases(), engine.text("conn") == "delta"
-    nodes = engine.conductors().tolist()
-    ends = [(nodes[k], nodes[(k + 1) % len(nodes)] if delta else nodes[-1]) for k in range(phases)]
+    ends = _branch_ends(engine, phases, delta)
     base_volts = 1000 * engine.number("kv") / (3**0.5 if phases in (2, 3) and not delta else 1)
-    model, minimum, maximum = int(engine.number("model")), engine.number("vminpu"), engine.number("vmaxpu")
+    model = int(engine.number("model"))
+    minimum, maximum = engine.number("vminpu"), engine.number("vmaxpu")
     if not base_volts > 0:
         raise FeederError(f"{name} has no voltage rating; give it a kV")
     minimum = max(minimum, 1e-6)
@@ -49,29 +51,56 @@ def read_device(engine: Engine, name: str) -> Device:
         cvr = (engine.number("cvrwatts"), engine.number("cvrvars")) if model == 4 else ()
         zipv = tuple(engine.numbers("zipv")) if model == 8 else ()
         law = _load_law(model, engine.number("vlowpu"), minimum, maximum, cvr, zipv)
-        gain, fixed_q, modelled = _load_multiplier(engine, name), model in (6, 7), True
+        gain = _load_multiplier(engine, name)
+        fixed_q = model in (6, 7)
+        modelled = True
     else:
         generator = kind == "generator"
         limited = not generator and engine.text("limitcurrent") == "yes"
         law = laws.source_law(model, minimum, maximum, limited, delta and phases == 1)
         variable = generator and engine.text("status") == "variable"
-        gain, fixed_q = -engine.dss.Solution.GenMult() if variable else -1.0, generator and model in (4, 5)
+        gain = -engine.dss.Solution.GenMult() if variable else -1.0
+        fixed_q = generator and model in (4, 5)
         known = (1, 2, 4, 5, 7) if generator else (1, 2)
         modelled = model in known and engine.text("balanced") == "no"
-    gains = (gain, float(np.sign(gain) or 1) if fixed_q else gain)
-    power = complex(gains[0] * _kilowatts(engine, name), gains[1] * engine.number("kvar"))
+    q_gain = float(np.sign(gain) or 1) if fixed_q else gain
+    power = complex(gain * _kilowatts(engine, kind, name), q_gain * engine.number("kvar"))
     if kind == "generator" and engine.text("dispmode") != "default":
         drawn = abs(sum(engine.dss.CktElement.Powers()[::2]))
         if drawn < 1e-3 * abs(power.real):  # it is not dispatched, and OpenDSS leaves it a trickle
             power = complex(1e-4 * engine.number("kw"))
-    return Device(name, power, fixed_q, ends, base_volts, law, modelled)
+    rated_kva = np.nan if kind == "load" else engine.number("kva")
+    return Device(name, kind, power, fixed_q, ends, base_volts, law, modelled, rated_kva)
 
 
-def _kilowatts(engine: Engine, name: str) -> float:
-    kind, short = name.split(".", 1)
+def _measured_device(engine: Engine, kind: str, name: str) -> Device:
+    phases, is_machine = engine.dss.CktElement.NumPhases(), kind == "indmach012"
+    delta = is_machine and engine.text("conn") == "delta" and engine.dss.CktElement.NumConductors() > 1
+    volts = 1000 * engine.number("kv") if is_machine else engine.number("vrated")
+    return Device(
+        name,
+        kind,
+        power=complex(as_complex(engine.dss.CktElement.Powers()).sum()),
+        fixed_q=False,
+        ends=_branch_ends(engine, phases, delta),
+        base_volts=volts / (3**0.5 if phases > 1 and not delta else 1),
+        law=laws.CONSTANT_POWER,
+        modelled=False,
+        rated_kva=engine.number("kva") if is_machine else engine.number("prated") / 1000,
+    )
+
+
+def _branch_ends(engine: Engine, phases: int, delta: bool) -> list[tuple[int, int]]:
+    nodes = engine.conductors().tolist()
+    if delta:
+        return [(nodes[k], nodes[(k + 1) % len(nodes)]) for k in range(phases)]
+    return [(node, nodes[-1] if len(nodes) > phases else GROUND) for node in nodes[:phases]]
+
+
+def _kilowatts(engine: Engine, kind: str, name: str) -> float:
     if kind != "pvsystem":
         return engine.number("kw")
-    engine.dss.PVsystems.Name(short)
+    engine.dss.PVsystems.Name(name.removeprefix("pvsystem."))
     return engine.dss.PVsystems.kW()  # after its efficiency, cut-in and limits
 
 
@@ -83,16 +112,3 @@ def _load_multiplier(engine: Engine, name: str) -> float:
             raise FeederError(f"{name} follows a growth shape; put the grown kW in the script and set year=0")
         growth = (1 + solution.PctGrowth() / 100) ** (solution.Year() - 1)
     return growth * (solution.LoadMult() if engine.text("status") == "variable" else 1.0)
-
-
-def branches_of(devices: list[Device], node_count: int) -> Branches:
-    known = {law: k for k, law in enumerate(dict.fromkeys(device.law for device in devices))}
-    owner = np.repeat(np.arange(len(devices)), [len(device.ends) for device in devices])
-    ends = np.array([pair for device in devices for pair in device.ends], dtype=np.int64).reshape(-1, 2)
-    return Branches(
-        device=owner,
-        ends=np.where(ends < 0, node_count, ends),
-        base_volts=np.array([device.base_volts for device in devices])[owner],
-        law=np.array([known[device.law] for device in devices], dtype=np.int64)[owner],
-        laws=np.array(list(known), dtype=np.float64).reshape(-1, laws.LAW_SIZE),
-    )

@@ -2,8 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,11 @@ from pydsse.errors import FeederError, PydsseError
 
 OWN_PREFIX = "pydsse_own_"  # of the objects that pydsse adds to a circuit, which are no part of the feeder
 _idle_contexts: list[Any] = []  # OpenDSSDirect never frees a context, so they are reused
+ITERATIONS, CONTROL_ITERATIONS = 300, 200  # the most in one call to OpenDSS
 _LOOSEST = 1e-8
 _CONTROLS_HUNT = 485  # OpenDSS's error number for "max control iterations exceeded"
+_SERIES_MATRIX = 2  # an option of Solution.BuildYMatrix
+_CONTROLS_OFF = -1  # a value of Solution.ControlMode
 
 
 class OpenDSSMissingError(PydsseError):
@@ -26,14 +29,44 @@ class Engine:
 
     def __init__(self, dss: Any, error_type: type[Exception]) -> None:
         self.dss = dss
-        self._error_type, self._failed = error_type, False
+        self._error_type = error_type
+        self._failed = False
 
     def run(self, command: str, place: str = "OpenDSS") -> None:
+        """Raises FeederError, with the place, if OpenDSS refuses the command."""
         try:
             self.dss.Text.Command(command)
         except self._error_type as error:
             if error.args[0] != _CONTROLS_HUNT:
-                raise FeederError(f"{place}: {' '.join(str(error.args[1]).split())}") from None
+                raise _refusal(place, error) from None
+
+    def in_rounds(self, solving: Callable[[], object]) -> None:
+        """Spends the iterations that the script allows a round at a time, since Python handles no signal within one."""
+        solution = self.dss.Solution
+        iterations, control_iterations = solution.MaxIterations(), solution.MaxControlIterations()
+        solution.MaxIterations(min(iterations, ITERATIONS))
+        solution.MaxControlIterations(min(control_iterations, CONTROL_ITERATIONS))
+        try:
+            solving()
+            for _ in range(
+                max((iterations - 1) // ITERATIONS, (control_iterations - 1) // CONTROL_ITERATIONS)
+            ):
+                if (solution.Converged() and solution.ControlActionsDone()) or not np.isfinite(
+                    self.voltages()
+                ).all():
+                    break
+                solving()
+        finally:
+            solution.MaxIterations(iterations)
+            solution.MaxControlIterations(control_iterations)
+
+    def rebuild_primitives(self) -> None:
+        """After an edit, each is stale until this or a solution. An impedance that cannot be inverted is no error."""
+        with suppress(self._error_type):
+            self.dss.Solution.BuildYMatrix(_SERIES_MATRIX, True)
+
+    def controls_are_off(self) -> bool:
+        return self.dss.Solution.ControlMode() == _CONTROLS_OFF
 
     def solve(self) -> bool:
         """Where round-off, as in a floating system, keeps a tight tolerance out of reach, this loosens it."""
@@ -53,7 +86,7 @@ class Engine:
             self.dss.YMatrix.SolutionInitialized(False)
         self._failed = True
         try:
-            self.dss.Solution.Solve()
+            self.in_rounds(self.dss.Solution.Solve)
         except self._error_type as error:
             if error.args[0] != _CONTROLS_HUNT:
                 return False
@@ -71,18 +104,39 @@ class Engine:
     def nodes(self) -> tuple[str, ...]:
         return tuple(name.lower() for name in self.dss.Circuit.YNodeOrder())
 
-    def elements(self, parent: str, enabled: bool = True) -> Iterator[str]:
-        """Activates each element of TPDClass (the network), TPCClass (devices) or TControlClass."""
+    def kinds(self, parent: str) -> list[str]:
+        """The classes in TPDClass (the network), TPCClass (devices and sources) or TControlClass."""
+        found = []
         for kind in self.dss.Basic.Classes():
             self.dss.Basic.SetActiveClass(kind)
-            if self.dss.ActiveClass.Count() and self.dss.ActiveClass.ActiveClassParent() == parent:
-                for name in self.dss.ActiveClass.AllNames():
-                    self.activate(full := f"{kind}.{name}".lower())
-                    if (self.dss.CktElement.Enabled() or not enabled) and not name.startswith(OWN_PREFIX):
-                        yield full
+            if self.dss.ActiveClass.ActiveClassParent() == parent:
+                found.append(kind.lower())
+        return found
+
+    def members(self, *kinds: str, enabled: bool = True) -> Iterator[tuple[str, str]]:
+        """Activates each element of these classes, and yields its class and its full name.
+
+        `enabled=False` includes those that are disabled.
+        """
+        for kind in kinds:
+            for name in self.names(kind):
+                self.activate(full := f"{kind}.{name}")
+                if not enabled or self.dss.CktElement.Enabled():
+                    yield kind, full
+
+    def names(self, kind: str) -> list[str]:
+        """Of a class's objects, without the class."""
+        self.dss.Basic.SetActiveClass(kind)
+        names = self.dss.ActiveClass.AllNames() if self.dss.ActiveClass.Count() else []
+        return [name.lower() for name in names if not name.startswith(OWN_PREFIX)]
 
     def activate(self, name: str) -> None:
         self.dss.Circuit.SetActiveElement(name)
+
+    def set_enabled(self, name: str, enabled: bool) -> None:
+        """The commands of that name also edit the element, after which a control sets its switch anew."""
+        self.activate(name)
+        self.dss.CktElement.Enabled(enabled)
 
     def text(self, name: str) -> str:
         return self.dss.Properties.Value(name).lower()
@@ -105,11 +159,28 @@ class Engine:
     def currents(self) -> np.ndarray:
         return as_complex(self.dss.CktElement.Currents())
 
+    def closed_conductors(self, shape: tuple[int, ...]) -> np.ndarray:
+        """A mask of that shape: (terminals, the first conductors of each)."""
+        element, closed = self.dss.CktElement, np.ones(shape, bool)
+        for terminal in range(shape[0]):
+            if element.IsOpen(terminal + 1, 0):  # any of its conductors
+                closed[terminal] = [not element.IsOpen(terminal + 1, k + 1) for k in range(shape[1])]
+        return closed
+
     def open_phases(self) -> np.ndarray:
         """A mask (terminals, phases)."""
         element = self.dss.CktElement
-        phases, terminals = range(1, element.NumPhases() + 1), range(1, element.NumTerminals() + 1)
-        return np.array([[element.IsOpen(terminal, phase) for phase in phases] for terminal in terminals])
+        return ~self.closed_conductors((element.NumTerminals(), element.NumPhases()))
+
+
+def split_node(name: str) -> tuple[str, int]:
+    """A node's bus and number, from OpenDSS's name for it."""
+    bus, _, number = name.rpartition(".")
+    return bus, int(number)
+
+
+def _refusal(place: str, error: Exception) -> FeederError:
+    return FeederError(f"{place}: {' '.join(str(error.args[1]).split())}")
 
 
 def as_complex(pairs: Any) -> np.ndarray:
@@ -142,7 +213,7 @@ def empty_engine(label: str) -> Iterator[Engine]:
             dss.Text.Command("set defaultbasefrequency=60")  # it outlasts a circuit
             yield Engine(dss, DSSException)
         except DSSException as error:
-            raise FeederError(f"{label}: {' '.join(str(error.args[1]).split())}") from None
+            raise _refusal(label, error) from None
         finally:
             dss.Basic.ClearAll()
             _idle_contexts.append(dss)

@@ -85,7 +85,8 @@ def _unmodelled(feeder: Feeder) -> tuple[str, ...]:
         return ()
     if worst > 1e-5:  # the others are off only through the voltage
         return tuple(feeder.devices[k] for k in np.argsort(-misfit) if misfit[k] > worst / 5)
-    return (f"the network at {feeder.nodes[int(np.argmax(error))]}",)
+    node = int(np.argmax(error))
+    return (f"the {'ungrounded system' if feeder.floating[node] else 'network'} at {feeder.nodes[node]}",)
 
 
 def _round_off_pu(feeder: Feeder, voltages: np.ndarray) -> np.ndarray:

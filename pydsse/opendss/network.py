@@ -1,121 +1,168 @@
-"""Assembles Y, the terminal currents and the sources from OpenDSS's primitive matrices."""
+"""Reads lines, transformers, capacitors, reactors, faults and sources, with their primitive admittances."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from pydsse.grid.feeder import Sources, SwitchedMatrix, Terminals
+from pydsse.grid.devices import Source
+from pydsse.grid.element import Element, Winding
+from pydsse.grid.matrices import GROUND
 from pydsse.opendss.engine import Engine
 
-Stamp = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, columns and a dense block; −1 is left out
-Term = tuple[int, int, Stamp]  # control and order; see SwitchedMatrix
+SOURCE_KINDS = ("vsource", "isource")
+# By OpenDSS's number for a unit: none, mi, kft, km, m, ft, in, cm, mm. Its default line data are for 1,000 ft.
+_KM_PER_UNIT = (0.3048, 1.609344, 0.3048, 1.0, 1e-3, 3.048e-4, 2.54e-5, 1e-5, 1e-6)
+_KEPT_WHEN_DISABLED = ("line", "capacitor")
 
 
-@dataclass(frozen=True)
-class Element:
-    conductors: np.ndarray  # nodes, terminal by terminal; the ground is −1
-    primitive: np.ndarray
-    width: int  # conductors a terminal
-    rated_amps: float
-    km: float
-
-
-def read_elements(engine: Engine) -> dict[str, Element]:
-    km_per_unit = {
-        "mi": 1.609344,
-        "kft": 0.3048,
-        "km": 1.0,
-        "m": 1e-3,
-        "ft": 3.048e-4,
-        "in": 2.54e-5,
-        "cm": 1e-5,
-        "mm": 1e-6,
-    }
-    element, elements = engine.dss.CktElement, {}
-    for name in engine.elements("TPDClass"):
-        km = 0.0
-        if name.startswith("line."):  # OpenDSS's default line data are for 1,000 ft
-            km = engine.number("length") * km_per_unit.get(engine.text("units"), km_per_unit["kft"])
-        elements[name] = Element(
-            engine.conductors(), engine.primitive(), element.NumConductors(), element.NormalAmps(), km
+def read_sources(engine: Engine, voltages: np.ndarray) -> list[Source]:
+    with_ground, sources = np.append(voltages, 0), []
+    for kind, name in engine.members(*SOURCE_KINDS):
+        nodes, primitive = engine.conductors(), engine.primitive()
+        sources.append(
+            Source(name, kind, nodes, primitive, primitive @ with_ground[nodes] - engine.currents())
         )
-    return elements
+    return sources
 
 
-def assemble(shape: tuple[int, int], stamps: Sequence[Stamp], terms: Sequence[Term] = ()) -> SwitchedMatrix:
-    row, column, value, _ = _entries(stamps)
-    matrix = scipy.sparse.csr_matrix((value, (row, column)), shape=shape).tocoo()
-    term_row, term_column, term_value, term = _entries([stamp for _, _, stamp in terms])
-    control, order = np.array([each[:2] for each in terms], dtype=np.int64).reshape(-1, 2)[term].T
-    return SwitchedMatrix(
-        shape, matrix.row, matrix.col, matrix.data, term_row, term_column, term_value, control, order
+def read_elements(engine: Engine) -> tuple[list[Element], list[str]]:
+    """The elements, and the names of the nodes that only disabled ones touch. Those follow the engine's nodes.
+
+    This closes and enables things to read them, and so spoils the engine's circuit.
+    """
+    elements, disabled = [], []
+    for kind, name in engine.members(*engine.kinds("TPDClass"), enabled=False):
+        if engine.dss.CktElement.Enabled():
+            elements.append(_read_element(engine, kind, name))
+        elif kind in _KEPT_WHEN_DISABLED:
+            disabled.append((kind, name))
+    index = {name: k for k, name in enumerate(engine.nodes())}
+    count = len(index)
+    if disabled:
+        elements += _read_disabled(engine, disabled, index)
+    return _with_closed_primitives(engine, elements), list(index)[count:]
+
+
+def capacitor_states(engine: Engine) -> list[float]:
+    return engine.numbers("states")
+
+
+def _read_element(engine: Engine, kind: str, name: str) -> Element:
+    active = engine.dss.CktElement
+    nodes, phases = engine.conductors().reshape(active.NumTerminals(), -1), active.NumPhases()
+    closed = engine.closed_conductors(nodes.shape)
+    conducts = closed.all() or closed[:, :phases].any(axis=1).all()
+    own = _OWN_FACTS[kind](engine, name.removeprefix(f"{kind}.")) if kind in _OWN_FACTS else {}
+    status = own.pop("status", 1) * int(conducts)
+    return Element(
+        name, kind, phases, nodes, engine.primitive(), closed, status, rated_amps=active.NormalAmps(), **own
     )
 
 
-def _entries(stamps: Sequence[Stamp]) -> tuple[np.ndarray, ...]:
-    """The row, column and value of each entry, and the stamp that it came from."""
-    none = np.zeros(0, np.int64)
-    row = np.concatenate([none, *(rows.repeat(len(columns)) for rows, columns, _ in stamps)])
-    column = np.concatenate([none, *(columns for rows, columns, _ in stamps for _ in range(len(rows)))])
-    value = np.concatenate([none + 0j, *(block.ravel() for _, _, block in stamps)])
-    origin = np.repeat(np.arange(len(stamps)), [block.size for _, _, block in stamps])
-    kept = (row >= 0) & (column >= 0) & (value != 0)
-    return row[kept], column[kept], value[kept], origin[kept]
+def _line_facts(engine: Engine, name: str) -> dict[str, Any]:
+    line = engine.dss.Lines
+    line.Name(name)
+    return {"km": line.Length() * _KM_PER_UNIT[line.Units()], "is_switch": line.IsSwitch()}
 
 
-def admittance_and_terminals(
-    nodes: Sequence[str], elements: dict[str, Element], terms: Sequence[tuple[str, int, int, np.ndarray]]
-) -> tuple[SwitchedMatrix, Terminals]:
-    """`terms` holds (element, control, order, primitive matrix)."""
-    index: dict[str, int] = {}
-    at_node: list[int] = []
-    rated_amps, rows = [], {}
-    for name, element in elements.items():
-        if name.split(".")[0] not in ("line", "transformer", "autotrans", "reactor"):
-            continue
-        rows[name] = np.full(element.width, -1)
-        for k, node in enumerate(element.conductors[: element.width].tolist()):
-            if node >= 0:
-                rows[name][k] = index.setdefault(f"{name}.{nodes[node].rsplit('.', 1)[1]}", len(index))
-                if len(index) > len(at_node):
-                    at_node.append(node)
-                    rated_amps.append(element.rated_amps)
-
-    def whole(name: str, block: np.ndarray) -> Stamp:
-        return elements[name].conductors, elements[name].conductors, block
-
-    def first_terminal(name: str, block: np.ndarray) -> Stamp:
-        return rows[name], elements[name].conductors, block[: elements[name].width]
-
-    network = assemble(
-        (len(nodes), len(nodes)),
-        [whole(name, element.primitive) for name, element in elements.items()],
-        [(control, order, whole(name, block)) for name, control, order, block in terms],
-    )
-    current = assemble(
-        (len(index), len(nodes)),
-        [first_terminal(name, elements[name].primitive) for name in rows],
-        [
-            (control, order, first_terminal(name, block))
-            for name, control, order, block in terms
-            if name in rows
-        ],
-    )
-    return network, Terminals(tuple(index), np.array(at_node, dtype=np.int64), np.array(rated_amps), current)
+def _transformer_facts(engine: Engine, name: str) -> dict[str, Any]:
+    unit, windings = engine.dss.Transformers, []
+    unit.Name(name)
+    for number in range(1, unit.NumWindings() + 1):
+        unit.Wdg(number)
+        travel = _travel(unit.MinTap(), unit.MaxTap(), unit.NumTaps())
+        windings.append(Winding(unit.kV(), unit.kVA(), unit.IsDelta(), unit.Tap(), *travel))
+    return _with_magnetising(engine, windings)
 
 
-def read_sources(engine: Engine, voltages: np.ndarray) -> Sources:
-    with_ground = np.append(voltages, 0)
-    norton = {"vsource": np.zeros_like(with_ground), "isource": np.zeros_like(with_ground)}
-    stamps = []
-    for name in engine.elements("TPCClass"):
-        kind = name.split(".")[0]
-        if kind in norton:
-            nodes, primitive = engine.conductors(), engine.primitive()
-            np.add.at(norton[kind], nodes, primitive @ with_ground[nodes] - engine.currents())
-            stamps.append((nodes, nodes, primitive))
-    return Sources(
-        assemble((len(voltages), len(voltages)), stamps), norton["vsource"][:-1], norton["isource"][:-1]
-    )
+def _autotransformer_facts(engine: Engine, name: str) -> dict[str, Any]:
+    windings = []
+    for number in range(1, int(engine.number("windings")) + 1):
+        engine.dss.Properties.Value("wdg", number)
+        kv, kva, tap = (engine.number(key) for key in ("kv", "kva", "tap"))
+        travel = _travel(*(engine.number(key) for key in ("mintap", "maxtap", "numtaps")))
+        windings.append(Winding(kv, kva, engine.text("conn") == "delta", tap, *travel))
+    return _with_magnetising(engine, windings)
+
+
+def _travel(lowest: float, highest: float, steps: float) -> tuple[float, float, float]:
+    return lowest, highest, (highest - lowest) / max(steps, 1)
+
+
+def _with_magnetising(engine: Engine, windings: list[Winding]) -> dict[str, Any]:
+    """OpenDSS puts the core across the second winding."""
+    if per_unit := complex(engine.number("%noloadloss"), -engine.number("%imag")) / 100:
+        phases, second = engine.dss.CktElement.NumPhases(), windings[1]
+        volts = 1000 * second.kv / (3**0.5 if phases > 1 and not second.delta else 1)
+        windings[1] = second._replace(magnetising=per_unit * 1000 * windings[0].kva / phases / volts**2)
+    return {"windings": tuple(windings), "rated_kva": windings[0].kva}
+
+
+def _capacitor_facts(engine: Engine, name: str) -> dict[str, Any]:
+    states = capacitor_states(engine)
+    return {"rated_kva": sum(engine.numbers("kvar")), "status": int(sum(states)) if in_order(states) else 1}
+
+
+def in_order(states: list[float]) -> bool:
+    """Whether a bank's closed steps are its first ones, so that their count says which they are."""
+    return states == sorted(states, reverse=True)
+
+
+_OWN_FACTS: dict[str, Callable[[Engine, str], dict[str, Any]]] = {
+    "line": _line_facts,
+    "transformer": _transformer_facts,
+    "autotrans": _autotransformer_facts,
+    "capacitor": _capacitor_facts,
+    "reactor": lambda engine, _: {"rated_kva": engine.number("kvar")},
+}
+
+
+def _read_disabled(engine: Engine, disabled: list[tuple[str, str]], index: dict[str, int]) -> list[Element]:
+    """Adds the nodes that only they touch to `index`."""
+    for _, name in disabled:
+        engine.set_enabled(name, True)
+    engine.rebuild_primitives()
+    # Enabling an element renumbers the engine's nodes.
+    renumbered = np.array([*(index.setdefault(name, len(index)) for name in engine.nodes()), GROUND])
+    found = []
+    for kind, name in disabled:
+        engine.activate(name)
+        element = _read_element(engine, kind, name)
+        nothing = np.zeros_like(element.primitive)
+        found.append(
+            replace(element, nodes=renumbered[element.nodes], primitive=nothing, status=0, enabled=False)
+        )
+    return found
+
+
+def _with_closed_primitives(engine: Engine, elements: list[Element]) -> list[Element]:
+    """Reads Element.when_closed, of every capacitor and of whatever is open or disabled."""
+    due = {
+        k: 1
+        for k, each in enumerate(elements)
+        if each.kind == "capacitor" or not each.status or not each.closed.all()
+    }
+    banks = set()
+    for k in due:
+        engine.activate(elements[k].name)
+        for terminal, conductor in np.argwhere(~elements[k].closed).tolist():
+            engine.dss.CktElement.Close(terminal + 1, conductor + 1)
+        if elements[k].kind == "capacitor" and in_order(states := capacitor_states(engine)):
+            due[k] = len(states)
+            banks.add(k)
+    samples: dict[int, list[np.ndarray]] = {k: [] for k in due}
+    for step in range(max(due.values(), default=0)):
+        sampled = [k for k, steps in due.items() if step < steps]
+        for k in banks.intersection(sampled):
+            engine.run(f"edit {elements[k].name} states={[int(each <= step) for each in range(due[k])]}")
+        engine.rebuild_primitives()
+        for k in sampled:
+            engine.activate(elements[k].name)
+            samples[k].append(engine.primitive())
+    whole = [
+        replace(each, when_closed=np.array(samples[k])) if k in samples else each
+        for k, each in enumerate(elements)
+    ]
+    return [each for k, each in enumerate(whole) if each.enabled or np.isfinite(samples[k]).all()]

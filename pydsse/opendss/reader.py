@@ -1,83 +1,91 @@
 """Reads an OpenDSS model into a Feeder."""
 
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from pydsse.errors import FeederError
+from pydsse.grid import topology
+from pydsse.grid.controls import state_of
+from pydsse.grid.devices import compile_branches, compile_sources
+from pydsse.grid.elements import Elements
 from pydsse.grid.feeder import Feeder
-from pydsse.opendss import builtin, controls, devices, network, topology
+from pydsse.grid.matrices import GROUND
+from pydsse.grid.network import compile_links, compile_network
+from pydsse.opendss import builtin, diagnosis
+from pydsse.opendss.buses import describe_absent, fitting_bases, read_buses
 from pydsse.opendss.circuit import open_engine
+from pydsse.opendss.controls import ControlSettings
+from pydsse.opendss.devices import DEVICE_KINDS, read_devices, read_drawn_power
 from pydsse.opendss.engine import Engine
+from pydsse.opendss.network import SOURCE_KINDS, read_elements, read_sources
 
 
 def read_feeder(script: str) -> Feeder:
-    """`script` is a built-in feeder's name, or a path."""
-    with open_engine(script) as engine:
-        nodes, voltages = engine.nodes(), engine.voltages()
-        found = devices.read_devices(engine)
-        names = tuple(device.name for device in found)
-        if len(set(names)) < len(names):
-            raise FeederError(f"{next(name for name in names if names.count(name) > 1)} is defined twice")
-        ports, others = _ports_and_other_devices(engine)
-        drawn = read_drawn_power(engine, names, voltages)
-        branches = devices.branches_of(found, len(nodes))
-        sources = network.read_sources(engine, voltages)
-        if not sources.scaled.any():
-            raise FeederError(f"{script} has no voltage source in service")
-        elements = network.read_elements(engine)
-        buses = topology.read_buses(engine, nodes, elements.values())
-        base_volts = topology.read_base_volts(engine, buses, voltages)
+    """`script` is a built-in feeder's name, or a path. Raises FeederError if it cannot be read or solved."""
+    with open_engine(script, check=True) as engine:
         name = script if script in builtin.NAMES else engine.dss.Circuit.Name() or Path(script).stem
+        nodes, voltages = engine.nodes(), engine.voltages()
+        devices = read_devices(engine)
+        device_names = tuple(device.name for device in devices)
+        if twice := [each for each, count in Counter(device_names).items() if count > 1]:
+            raise FeederError(f"{twice[0]} is defined twice")
+        drawn, device_nodes = read_drawn_power(engine, device_names, voltages)
+        strangers, their_nodes = _read_strangers(engine)
+        sources = compile_sources(read_sources(engine, voltages), len(nodes))
+        if not sources.scaled.any():
+            raise FeederError(f"{script} has no voltage source in service{diagnosis.why_no_source(engine)}")
+        buses, phase, given_bases = read_buses(engine, nodes)
+        settings = ControlSettings(engine, nodes)
 
-        movable = controls.find_controls(engine)
-        state = np.array([control.read(engine) for control in movable], dtype=np.float64)
-        regulators = controls.read_regulators(engine, movable, len(nodes))
-        terms = [
-            (movable[k].element, k, order, term)
-            for k, order, term in controls.sample_terms(engine, movable, state)
-        ]
+        listed, absent = read_elements(engine)
+        elements = Elements.of(listed)
+        base_volts = fitting_bases(engine, elements, buses, phase, given_bases, voltages)
 
-    admittance, terminals = network.admittance_and_terminals(nodes, elements, terms)
-    energised = topology.find_energised(admittance, sources, branches) | (
-        np.abs(voltages) > 1e-3 * base_volts
-    )
+    controlled, regulators, capacitor_controls, switchgear = settings.joined_to(elements)
+    network, terminals = compile_network(elements, controlled, phase)
+    links, link_km = compile_links(elements, buses.of_node)
+    branches = compile_branches(devices, len(nodes))
+    energised = topology.find_energised(network, sources, branches) | (np.abs(voltages) > 1e-3 * base_volts)
+    connected = np.concatenate([*device_nodes, *their_nodes, *(source.nodes for source in sources.each)])
     return Feeder(
         name=name,
         script=script,
         nodes=nodes,
+        phase=phase,
         base_volts=base_volts,
         voltages=np.where(energised, voltages, 0),
         energised=energised,
-        floating=topology.find_floating(admittance, sources, voltages, base_volts),
-        network=admittance,
-        buses=buses,
+        floating=topology.find_floating(network, sources, voltages, base_volts),
+        absent_nodes=describe_absent(absent, elements, base_volts),
+        elements=elements,
+        network=network,
+        buses=replace(buses, links=links, link_km=link_km),
         terminals=terminals,
         sources=sources,
-        ports=ports,
-        devices=names,
-        nominal_power=np.array([device.power for device in found], dtype=np.complex128),
+        ports=np.setdiff1d(connected, [GROUND]),
+        devices=device_names,
+        device_kind=np.array([device.kind for device in devices], str),
+        device_kva=np.array([device.rated_kva for device in devices], np.float64),
+        nominal_power=np.array([device.power for device in devices], np.complex128),
         drawn_power=drawn,
         branches=branches,
-        controls=tuple(control.name for control in movable),
-        state=state,
+        controls=tuple(
+            f"{'tap' if each.winding else 'status'}:{elements.names[each.element]}" for each in controlled
+        ),
+        controlled=controlled,
+        state=state_of(elements, controlled),
         regulators=regulators,
-        unmodelled=(*(device.name for device in found if not device.modelled), *others),
+        capacitor_controls=capacitor_controls,
+        switchgear=switchgear,
+        unmodelled=(*(device.name for device in devices if not device.modelled), *strangers),
     )
 
 
-def _ports_and_other_devices(engine: Engine) -> tuple[np.ndarray, list[str]]:
-    ports, others = set(), []
-    for name in engine.elements("TPCClass"):
-        ports.update(engine.conductors().tolist())
-        if name.split(".")[0] not in (*devices.KINDS, "vsource", "isource"):
-            others.append(name)
-    return np.array(sorted(ports - {-1}), dtype=np.int64), others
-
-
-def read_drawn_power(engine: Engine, names: tuple[str, ...], voltages: np.ndarray) -> np.ndarray:
-    with_ground, drawn = np.append(voltages, 0), np.zeros(len(names), np.complex128)
-    for k, name in enumerate(names):
-        engine.activate(name)
-        drawn[k] = np.vdot(engine.currents(), with_ground[engine.conductors()]) / 1000
-    return drawn
+def _read_strangers(engine: Engine) -> tuple[list[str], list[np.ndarray]]:
+    """The names and nodes of what injects current but has no P and Q of its own, such as a UPFC."""
+    kinds = [kind for kind in engine.kinds("TPCClass") if kind not in (*DEVICE_KINDS, *SOURCE_KINDS)]
+    found = {name: engine.conductors() for _, name in engine.members(*kinds)}
+    return list(found), list(found.values())

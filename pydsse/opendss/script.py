@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PureWindowsPath
+from typing import NamedTuple
 
 from pydsse import limits
 from pydsse.errors import FeederError
@@ -19,10 +20,14 @@ _MODEL_COMMANDS = frozenset(
     "reconductor setloadandgenkv setbusxy updatestorage batchedit reprocessbuses var cleanup finishtimestep "
     "remove _initsnap _solvenocontrol _samplecontrols _docontrolactions _solvedirect _solvepflow".split()
 )
-_VALUE = r"""("[^"]*"|'[^']*'|\([^)]*\)|\[[^]]*\]|\{[^}]*\}|[^\s,)\]}"']+)"""
+# What these do to the model. Estimate also writes a report.
+_STAND_INS = {"estimate": "allocateloads", "solveall": "solve"}
+# A quote or a bracket counts only at the start of a value.
+_QUOTED = r"""(?:"[^"]*")|'[^']*'|\([^)]*\)|\[[^]]*\]|\{[^}]*\}"""
+_VALUE = rf"({_QUOTED}|[^\s,]+)"
 _FIRST_WORD = re.compile(r"(~|[^\s,=]+)\s*(=?)")
 _ARGUMENT = re.compile(r"[\s,]*(?:\w+\s*=\s*)?" + _VALUE)
-_PROPERTY = re.compile(r"([^\s,=]+\s*=\s*)?" + _VALUE)
+_PROPERTY = re.compile(r"([^\s,=]+\s*=\s*)?" + _VALUE + r"(\s+(?=,))?")
 _FILE_KEY = re.compile(r"(.*\.)?(file|(pqc|csv|sng|dbl)[a-z]*)\s*=\s*", re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"(file|pqc|csv|sng|dbl)[a-z]*\s*=")
 _QUOTES = ('""', "''", "[]", "()", "{}")
@@ -31,15 +36,26 @@ _SESSION_OPTIONS = re.compile(
     r"\b(parallel|activeactor|cpu|recorder|querylog)\s*=\s*" + _VALUE, re.IGNORECASE
 )
 _DATA_PATH = re.compile(r"\bda(?:t|ta|tap|tapa|tapat|tapath)?\s*=\s*" + _VALUE, re.IGNORECASE)
-_CODE = re.compile(r"""(?:"[^"]*"|'[^']*'|[^!/]|/(?!/))*""")
+_CODE = re.compile(rf"(?:[\s,=]++|{_QUOTED}|(?:[^\s,=!/]++|/(?!/))++)*+")
+_MEMORY_MAPPING = re.compile(r"\bmem[a-z]*\s*=\s*" + _VALUE, re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"(?!command\s*=)[\w%][^\s,=]*\s*=", re.IGNORECASE)
 _LARGE_COUNT = re.compile(rf"\b({'|'.join(limits.SCRIPT_COUNTS)})\s*=\s*(\d{{4,}})\b")
 
 
-class ScriptReader:
-    """`commands` lists OpenDSS's commands in its own order, which settles abbreviations."""
+class Command(NamedTuple):
+    verb: str  # in full, or empty for an assignment to a property
+    text: str
+    place: str  # the file and the line
 
-    def __init__(self, commands: Sequence[str]) -> None:
+
+class ScriptReader:
+    """`commands` lists OpenDSS's commands in its own order, which settles abbreviations.
+
+    Without `map_memory`, shapes are read into memory whatever the script says.
+    """
+
+    def __init__(self, commands: Sequence[str], map_memory: bool = True) -> None:
+        self._map_memory = map_memory
         names = [command.lower() for command in commands]
         self._meaning = {name[:k]: name for name in reversed(names) for k in range(1, len(name))}
         self._meaning |= {name: name for name in names}
@@ -48,12 +64,13 @@ class ScriptReader:
         self._times_read: Counter[Path] = Counter()
         self.files: dict[Path, None] = {}  # those read so far, scripts and data alike
 
-    def read(self, path: Path) -> Iterator[tuple[str, str]]:
-        """Yields each command, and where it stands."""
-        self._folder, self.files[path] = path.parent, None
+    def read(self, path: Path) -> Iterator[Command]:
+        """Yields the model's commands. A Solve comes as a Set of its options, and then a bare Solve."""
+        self._folder = path.parent
+        self.files[path] = None
         yield from self._read(path, ())
 
-    def _read(self, path: Path, parents: tuple[Path, ...]) -> Iterator[tuple[str, str]]:
+    def _read(self, path: Path, parents: tuple[Path, ...]) -> Iterator[Command]:
         if (real := path.resolve()) in parents or len(parents) > 100:
             raise FeederError(f"{path} includes itself")
         parents += (real,)
@@ -74,7 +91,7 @@ class ScriptReader:
             elif command in ("buscoords", "latlongcoords"):
                 if found := self._resolve(_argument(rest)):  # only the map needs it
                     self.files[found] = None
-                    yield f"{command} {_quoted(str(found))}", place
+                    yield Command(command, f"{command} {_quoted(str(found))}", place)
             elif command == "cd":
                 self._folder = self._resolve(_argument(rest)) or self._folder
             elif command is None and not _ASSIGNMENT.match(line):
@@ -83,8 +100,13 @@ class ScriptReader:
                     f"{place}: unknown command {line.split()[0][:60]!r}; "
                     "check its spelling, or save the script as UTF-8 if it has another encoding"
                 )
+            elif command in _STAND_INS:
+                yield Command(_STAND_INS[command], _STAND_INS[command], place)
+            elif command == "solve":
+                yield Command("set", self._model_command("set", f"set {rest}", place), place)
+                yield Command("solve", "solve", place)
             elif command is None or command in _MODEL_COMMANDS:
-                yield self._model_command(command, line, place), place
+                yield Command(command or "", self._model_command(command, line, place), place)
 
     def _model_command(self, command: str | None, line: str, place: str) -> str:
         line = line.replace("\0", " ")  # the engine would take it for the end of the command
@@ -92,10 +114,12 @@ class ScriptReader:
             self._variables |= {
                 k.lower(): _unquoted(v) for k, v in re.findall(r"(@\w+)\s*=\s*" + _VALUE, line)
             }
-        if command in ("set", "solve"):
+        if command == "set":
             if moved := _DATA_PATH.search(line):
                 self._folder = self._resolve(_unquoted(moved[1])) or self._folder
             line = _SESSION_OPTIONS.sub("", _DATA_PATH.sub("", line))
+        if not self._map_memory:
+            line = _MEMORY_MAPPING.sub("memorymapping=no", line)
         lower = line.lower()
         for name, count in _LARGE_COUNT.findall(lower):
             if float(count) > (most := limits.SCRIPT_COUNTS[name]):
@@ -104,6 +128,7 @@ class ScriptReader:
 
     def _with_absolute_paths(self, properties: str, place: str) -> str:
         def rewritten(match: re.Match[str]) -> str:
+            # This drops a space before a comma, which after a quote OpenDSS takes for an empty value.
             key, value = match[1] or "", _unquoted(match[2])
             if _FILE_KEY.fullmatch(key):
                 return key + _quoted(str(self._find(value, place)))
@@ -171,4 +196,4 @@ def _quoted(text: str) -> str:
 
 
 def _unquoted(value: str) -> str:
-    return value[1:-1].strip() if value[0] in "\"'([{" else value
+    return value[1:-1].strip() if value[0] + value[-1] in _QUOTES else value

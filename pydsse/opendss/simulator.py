@@ -6,16 +6,15 @@ from contextlib import contextmanager
 import numpy as np
 
 from pydsse.errors import FeederError
+from pydsse.grid.devices import Device
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import GROUND
 from pydsse.opendss.circuit import reopen_engine
-from pydsse.opendss.controls import controlled_element, find_controls
-from pydsse.opendss.devices import Device, read_device, read_devices
+from pydsse.opendss.controls import SWITCHGEAR, read_capacitor_steps, read_tap
+from pydsse.opendss.devices import MEASURED_KINDS, read_device, read_devices, read_drawn_power
 from pydsse.opendss.engine import OWN_PREFIX, Engine
-from pydsse.opendss.reader import read_drawn_power
 from pydsse.opendss.shapes import pv_output
 
-# A simulated overload must not black out the series.
-_PROTECTION = ("fuse", "relay", "recloser", "swtcontrol")
 _FLAT = f"{OWN_PREFIX}flat"
 _UNLIMITED_PV = (
     f"irradiance=1 effcurve={_FLAT} p-tcurve={_FLAT} kva=1e9 kvarmax=1e9 kvarmaxabs=1e9 "
@@ -27,16 +26,14 @@ class Simulator:
     """The controls keep their positions from one snapshot to the next, as on a real feeder."""
 
     def __init__(self, engine: Engine, feeder: Feeder, live: bool) -> None:
-        self._engine, self._feeder = engine, feeder
-        self._controls = find_controls(engine)
-        self._injectors = list(engine.elements("TPCClass"))
-        self._source_pu = {
-            name: engine.number("pu") for name in engine.elements("TPCClass") if name.startswith("vsource.")
-        }
-        self._source, self._order = 1.0, np.argsort(feeder.nodes)
+        self._engine = engine
+        self._feeder = feeder
+        self._injectors = [name for _, name in engine.members(*engine.kinds("TPCClass"))]
+        self._source_pu = {name: engine.number("pu") for _, name in engine.members("vsource")}
+        self._source = 1.0
         self._moving: list[int] = []
         self.device_controls: list[str] = []  # inverter and dispatch controls, which change set points
-        if live and engine.dss.Solution.ControlMode() != -1:
+        if live and not engine.controls_are_off():
             self._free_controls()
         else:
             engine.run("set controlmode=off")
@@ -51,28 +48,31 @@ class Simulator:
         self._setters = [self._setter(device) for device in devices]
 
     def _free_controls(self) -> None:
-        engine, index = self._engine, {control.element: k for k, control in enumerate(self._controls)}
-        for name in list(engine.elements("TControlClass")):
-            if name.split(".")[0] in _PROTECTION:
-                engine.run(f"disable {name}")
-            elif element := controlled_element(engine, name):
-                if element not in index:
-                    raise FeederError(
-                        f"the state that {name} controls is not a single tap or status; use frozen controls"
-                    )
-                self._moving.append(index[element])
-            else:
+        engine, feeder = self._engine, self._feeder
+        moves = {relay.name: relay.control for relay in feeder.relays}
+        for kind, name in engine.members(*engine.kinds("TControlClass")):
+            if kind in SWITCHGEAR:  # a simulated overload must not black out the series
+                engine.set_enabled(name, False)
+            elif name not in moves:
                 self.device_controls.append(name)
+            elif moves[name] >= 0:
+                self._moving.append(moves[name])
+            else:
+                raise FeederError(
+                    f"the state that {name} controls is not a single tap or status; use frozen controls"
+                )
 
     @property
     def has_moving_controls(self) -> bool:
         return bool(self._moving or self.device_controls)
 
     def _setter(self, device: Device) -> Callable[[complex], None]:
-        engine, (kind, short) = self._engine, device.name.split(".", 1)
+        engine, kind = self._engine, device.kind
+        if kind in MEASURED_KINDS:  # it keeps the script's settings
+            return lambda power: None
         if kind in ("load", "generator"):
             interface, sign = (engine.dss.Loads, 1) if kind == "load" else (engine.dss.Generators, -1)
-            interface.Name(short)
+            interface.Name(device.name.removeprefix(f"{kind}."))
             number = interface.Idx()
 
             def set_power(power: complex) -> None:
@@ -113,30 +113,36 @@ class Simulator:
 
     def set_points(self) -> np.ndarray:
         """The last snapshot's, after the inverter and dispatch controls have moved them."""
-        power = np.array(self._last_power)
-        for k in np.flatnonzero(~self._feeder.loads) if self.device_controls else ():
-            power[k] = read_device(self._engine, self._feeder.devices[k]).power
+        power, feeder = np.array(self._last_power), self._feeder
+        moved = ~feeder.loads if self.device_controls else np.isin(feeder.device_kind, MEASURED_KINDS)
+        for k in np.flatnonzero(moved):
+            self._engine.activate(feeder.devices[k])
+            power[k] = read_device(self._engine, feeder.device_kind[k], feeder.devices[k]).power
         return power
 
     def state(self) -> np.ndarray:
-        state = self._feeder.state.copy()
-        state[self._moving] = [self._controls[k].read(self._engine) for k in self._moving]
+        feeder, state = self._feeder, self._feeder.state.copy()
+        for k in self._moving:
+            control = feeder.controlled[k]
+            name = feeder.elements.names[control.element]
+            if control.winding:
+                state[k] = read_tap(self._engine, name, control.winding)
+            else:
+                state[k] = read_capacitor_steps(self._engine, name)
         return state
 
     def results(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The voltages, the currents injected at the ports, and the power that each device draws."""
         engine, feeder = self._engine, self._feeder
-        position = np.empty(len(feeder.nodes), np.int64)  # an edit can renumber the engine's nodes
-        position[self._order] = np.argsort(engine.nodes())
-        voltages, injected = engine.voltages(), np.zeros(len(position) + 1, np.complex128)
+        solved = engine.voltages()
+        node = np.array([*map(feeder.node_index.get, engine.nodes()), GROUND])  # an edit can renumber them
+        voltages, injected = np.zeros((2, len(feeder.nodes) + 1), np.complex128)
+        voltages[node[:-1]] = solved
         for name in self._injectors:
             engine.activate(name)
-            np.subtract.at(injected, engine.conductors(), engine.currents())
-        return (
-            voltages[position],
-            injected[position[feeder.ports]],
-            read_drawn_power(engine, feeder.devices, voltages),
-        )
+            np.subtract.at(injected, node[engine.conductors()], engine.currents())
+        drawn, _ = read_drawn_power(engine, feeder.devices, solved)
+        return voltages[:-1], injected[feeder.ports], drawn
 
 
 @contextmanager

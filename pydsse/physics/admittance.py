@@ -10,7 +10,8 @@ import scipy.sparse
 import torch
 
 from pydsse.errors import InputError, OperandTypeError
-from pydsse.grid.feeder import Feeder, SwitchedMatrix
+from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import SwitchedMatrix
 from pydsse.physics.native import extension, sparse_table
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pydsse.errors import InputError
-from pydsse.grid.feeder import SwitchedMatrix
+from pydsse.grid.matrices import SwitchedMatrix
 from pydsse.physics import _native  # type: ignore[attr-defined]
 
 extension: Any = _native

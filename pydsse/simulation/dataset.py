@@ -4,7 +4,6 @@ import uuid
 import zlib
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +17,9 @@ from pydsse.grid.feeder import Feeder
 from pydsse.metering.measure import Snapshots
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
+from pydsse.migrations.stored import read_stored_feeder
 from pydsse.storage import manifests, staging
-from pydsse.storage.records import read_record, write_record
+from pydsse.storage.records import write_record
 from pydsse.tables.layout import Layout
 from pydsse.tables.reader import read_readings
 from pydsse.tables.sensor_file import write_sensors
@@ -29,13 +29,15 @@ MIN_STEPS = 10
 
 
 def _widths(feeder: Feeder) -> dict[str, tuple[type, tuple[int, ...]]]:
-    sizes = (len(feeder.nodes), len(feeder.ports), len(feeder.devices), len(feeder.devices))
-    layouts = [
-        *((np.complex128, (size,)) for size in sizes),
-        (np.float64, (len(feeder.controls),)),
-        (np.float64, ()),
-    ]
-    return {field.name: layout for field, layout in zip(fields(Snapshots), layouts, strict=True)}
+    """The type of each field of Snapshots, and its shape in one step."""
+    return {
+        "voltages": (np.complex128, (len(feeder.nodes),)),
+        "currents": (np.complex128, (len(feeder.ports),)),
+        "power": (np.complex128, (len(feeder.devices),)),
+        "drawn": (np.complex128, (len(feeder.devices),)),
+        "state": (np.float64, (len(feeder.controls),)),
+        "source": (np.float64, ()),
+    }
 
 
 def bytes_a_step(feeder: Feeder, sensors: Sensors) -> int:
@@ -51,8 +53,10 @@ class Dataset:
         self.path = Path(path)
         self.manifest = manifests.read_manifest(self.path, "dataset")
         with manifests.refusing_damage(self.path):
-            self.id, self.steps = str(self.manifest["id"]), int(self.manifest["steps"])
-            self.is_series, self.hours = self.manifest["scenario"] != "uniform", float(self.manifest["hours"])
+            self.id = str(self.manifest["id"])
+            self.steps = int(self.manifest["steps"])
+            self.is_series = self.manifest["scenario"] != "uniform"
+            self.hours = float(self.manifest["hours"])
         known = self.steps - round(TEST_SHARE * self.steps)
         fitted = known - max(1, round(VALIDATION_SHARE * known))
         self.history, self.test = slice(0, known), slice(known, self.steps)
@@ -84,16 +88,16 @@ class Dataset:
     @cached_property
     def truth(self) -> Snapshots:
         """Mapped from disk, so only the steps that are used get read."""
-        arrays = []
+        arrays = {}
         for name, (kind, width) in _widths(self.feeder).items():
             path = manifests.verified(self.path, self.manifest, f"{name}.npy")
             with manifests.refusing_damage(path):
-                arrays.append(
-                    np.asarray(np.load(path, mmap_mode="r" if all(width) else None, allow_pickle=False))
+                array = arrays[name] = np.asarray(
+                    np.load(path, "r" if all(width) else None, allow_pickle=False)
                 )
-            if arrays[-1].dtype != kind or arrays[-1].shape != (self.steps, *width):
+            if array.dtype != kind or array.shape != (self.steps, *width):
                 raise InputError(f"{path} is damaged: it does not fit the feeder and the steps")
-        return Snapshots(*arrays)
+        return Snapshots(**arrays)
 
 
 def load_dataset(path: staging.PathLike | None = None) -> Dataset:
@@ -103,22 +107,14 @@ def load_dataset(path: staging.PathLike | None = None) -> Dataset:
     return Dataset(staging.stored("dataset")[-1] if path is None else path)
 
 
-def read_stored_feeder(folder: Path, manifest: dict[str, Any]) -> Feeder:
-    path = manifests.verified(folder, manifest, "feeder.safetensors")
-    with manifests.refusing_damage(path):
-        feeder = read_record(Feeder, path)
-        feeder.validate()
-        if feeder.fingerprint != manifest["fingerprint"]:
-            raise InputError(f"{path} is not the feeder that {folder} was made from")
-    return feeder
-
-
 class DatasetWriter(ExitStack):
     """Appends steps to a dataset's files, so that a long series is never in memory."""
 
     def __init__(self, folder: Path, feeder: Feeder, sensors: Sensors, steps: int) -> None:
         super().__init__()
-        self._folder, self._feeder, self._sensors = folder, feeder, sensors
+        self._folder = folder
+        self._feeder = feeder
+        self._sensors = sensors
         self._parquet: pyarrow.parquet.ParquetWriter | None = None
         self._files, self._checksums = {}, {}
         for name, (kind, width) in _widths(feeder).items():

@@ -79,6 +79,7 @@ def generate(
 
     for_power, for_source, for_noise, for_gaps = np.random.default_rng(seed).spawn(4)
     meters = plan_sensors(feeder, sensors, with_states=controls == "live")
+    feeder = meters.channels.feeder  # with the further controls that the sensors report
     plan = (
         scenarios.series(feeder, steps, start, profiles, layout, pv, for_power)
         if is_series

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydsse.errors import InputError
 
-FORMATS = {"dataset": 1, "model": 1, "result": 1}
+FORMATS = {"dataset": 2, "model": 2, "result": 1}
 
 
 def checksum(path: Path) -> int:
@@ -38,7 +38,8 @@ def read_manifest(folder: Path, kind: str, verify: bool = True) -> dict[str, Any
         )
     with refusing_damage(path):
         manifest = json.loads(path.read_text(encoding="utf-8"))
-        version, _ = int(manifest["format"]), dict(manifest["files"])
+        version = manifest["format"] = int(manifest["format"])
+        manifest["files"] = dict(manifest["files"])
     if verify and version > FORMATS[kind]:
         raise InputError(
             f"{folder} has {kind} format {version}, and this pydsse reads up to {FORMATS[kind]}; upgrade pydsse"
