@@ -15,7 +15,7 @@ from torch import Tensor
 
 import pydsse
 from pydsse.bench.kernel import MAX_DENSE_NODES
-from pydsse.bench.timing import race, require_agreement
+from pydsse.bench.timing import median_seconds, require_agreement
 from pydsse.grid.feeder import Feeder
 from pydsse.neural import objective
 from pydsse.neural.settings import DEFAULTS, choose_settings
@@ -85,7 +85,9 @@ def profile(dataset: Dataset, case: Case, device: torch.device) -> list[str]:
         values = {name: loss(y, voltages, currents, 1.0, state=None).item() for name, loss in losses.items()}
         for name, value in values.items():
             require_agreement(name, abs(value / values["native"] - 1), 1e-4)
-    seconds = race(parts | {name: update_with(loss) for name, loss in losses.items()}, device, rounds=9)
+    seconds = median_seconds(
+        parts | {name: update_with(loss) for name, loss in losses.items()}, device, rounds=9
+    )
 
     whole = seconds["native"]
     shares = [seconds.get(name, 0) / whole for name in ("batch", "path", "physics")]
@@ -94,7 +96,7 @@ def profile(dataset: Dataset, case: Case, device: torch.device) -> list[str]:
     cells += [f"{share:.0%}" for share in (*shares, 1 - sum(shares))]
     if settings.physics == "none":
         return [*cells, "", "", ""]
-    by_loss = race({name: alone(loss) for name, loss in losses.items()}, device)
+    by_loss = median_seconds({name: alone(loss) for name, loss in losses.items()}, device)
     plain, plain_alone = (
         min(each[name] for name in losses if name != "native") for each in (seconds, by_loss)
     )

@@ -24,7 +24,8 @@ def bench(
     from pydsse.physics.native import describe_build
     from pydsse.physics.tensors import choose_device
 
-    chosen, feeders = choose_device(device), [pydsse.load_feeder(name) for name in feeder or ()]
+    chosen = choose_device(device)
+    feeders = [pydsse.load_feeder(name) for name in feeder or ()]
     with progress_bar() as progress:
         rows = importlib.import_module(f"pydsse.bench.{suite}").benchmark(
             feeders, chosen, batch or (), progress
@@ -62,5 +63,9 @@ def _show_rows(rows: list[dict[str, Any]]) -> None:
 
 
 def _duration(seconds: float) -> str:
-    unit, size = ("s", 1.0) if seconds >= 0.9995 else ("ms", 1e-3) if seconds >= 0.9995e-3 else ("us", 1e-6)
-    return f"{seconds / size:.3g} {unit}"
+    # The bounds are where three digits round up to the next unit.
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
+    if seconds >= 0.9995e-3:
+        return f"{seconds * 1e3:.3g} ms"
+    return f"{seconds * 1e6:.3g} us"

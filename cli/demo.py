@@ -19,7 +19,8 @@ def demo() -> None:
         scores, voltages = _free_names(dataset.path.name)
         rows = evaluate_with_report([model], dataset, scores, progress=progress)
         say("Estimating from the feeder and the readings alone.")
-        readings, sensors = dataset.path / "readings.parquet", dataset.path / "sensors.csv"
+        readings = dataset.path / "readings.parquet"
+        sensors = dataset.path / "sensors.csv"
         summary = pydsse.estimate_to_files("ieee37", readings, sensors, report=voltages, progress=progress)
     show_scores(rows)
     show()

@@ -56,7 +56,10 @@ def estimate(
             force=force,
             progress=progress,
         )
-    show_json(summary) if json else show_summary(summary)
+    if json:
+        show_json(summary)
+    else:
+        show_summary(summary)
     if written := [str(path) for path in (*tables.values(), report) if path]:
         say(f"Wrote {', '.join(written)}.")
 
@@ -67,6 +70,6 @@ def show_summary(summary: "Summary") -> None:
     show(f"{summary['feeder']}: {summary_text.scope(summary)}\n")
     show_facts(summary_text.facts(summary))
     for table in summary_text.findings(summary):
-        cut = f" (the first {_SHOWN_ROWS} of {table.total:,})" * (table.total > _SHOWN_ROWS)
+        cut = f" (the first {_SHOWN_ROWS} of {table.total:,})" if table.total > _SHOWN_ROWS else ""
         show(f"\n{table.title}{cut}")
         show_table(table.headings, table.rows[:_SHOWN_ROWS])

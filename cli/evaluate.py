@@ -23,9 +23,11 @@ def evaluate(
 ) -> None:
     """Compare models on a dataset's last 20%."""
     from pydsse.models import evaluate as evaluation
+    from pydsse.models.selection import models_and_dataset
 
-    ratios, levels = options.numbers("--missing", missing), options.numbers("--noise", noise)
-    loaded, dataset = evaluation.choose(models or [], data, device)
+    ratios = options.numbers("--missing", missing)
+    levels = options.numbers("--noise", noise)
+    loaded, dataset = models_and_dataset(models or [], data, device)
     with progress_bar() as progress:
         sweeps: dict[str, Any] = {
             "missing": ratios,

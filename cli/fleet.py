@@ -57,15 +57,22 @@ def fleet(
             force=force,
             progress=progress,
         )
-    show_json(rows) if json else _show_worst([row for row in rows if row["rank"]])
+    if json:
+        show_json(rows)
+    else:
+        _show_worst([row for row in rows if row["rank"]])
     for row in rows:
         if row["error"]:
             say(f"error: {row['name']}: {row['error']}")
     statuses = Counter(row["status"] for row in rows)
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
     noted = sum(bool(row["notes"]) for row in rows)
-    say(f"Wrote {out / run.SUMMARY}: {counts}." + f" See its notes on {noted:,} of them." * bool(noted))
-    raise Exit(1 if statuses["failed"] else 2 if statuses["refused"] else 0)
+    notes = f" See its notes on {noted:,} of them." if noted else ""
+    say(f"Wrote {out / run.SUMMARY}: {counts}.{notes}")
+    if statuses["failed"]:
+        raise Exit(1)
+    if statuses["refused"]:
+        raise Exit(2)
 
 
 def _show_worst(rows: list[dict[str, Any]]) -> None:

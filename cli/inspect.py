@@ -23,7 +23,7 @@ def inspect(
     with warnings.catch_warnings(record=True, action="always", category=PydsseWarning) as caught:
         loaded = load_feeder(feeder)
     if written := [str(path) for path in (write_sensors, write_readings) if path]:
-        templates.write_starters(loaded, write_sensors, write_readings, force)
+        templates.write_templates(loaded, write_sensors, write_readings, force)
     show(f"{loaded.name}\n")
     show_facts(inspection.describe(loaded))
     concerns = [

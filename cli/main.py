@@ -53,9 +53,10 @@ def run(arguments: list[str]) -> int:
     show_others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *rest: Any) -> None:
-        say(f"note: {message}") if issubclass(category, PydsseWarning) else show_others(
-            message, category, *rest
-        )
+        if issubclass(category, PydsseWarning):
+            say(f"note: {message}")
+        else:
+            show_others(message, category, *rest)
 
     try:
         with warnings.catch_warnings(action="default", category=PydsseWarning):
@@ -65,15 +66,20 @@ def run(arguments: list[str]) -> int:
             return status
         message = "interrupted"
     except typer.TyperException as error:
-        status, message = 2, getattr(error, "format_message", error.__str__)()
+        status = 2
+        message = getattr(error, "format_message", error.__str__)()
     except InputError as error:
-        status, message = 2, str(error)
+        status = 2
+        message = str(error)
     except (PydsseError, OSError) as error:
-        status, message = 1, str(error)
+        status = 1
+        message = str(error)
     except MemoryError:
-        status, message = 1, "there is not enough memory"
+        status = 1
+        message = "there is not enough memory"
     except (KeyboardInterrupt, typer.Abort):
-        status, message = _INTERRUPTED, "interrupted"
+        status = _INTERRUPTED
+        message = "interrupted"
     say(f"error: {' '.join(message.split())}")
     return status
 

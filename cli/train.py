@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -63,7 +63,8 @@ def train(
     settings = {
         field.name: given[field.name] for field in fields(Settings) if given.get(field.name) is not None
     }
-    paths, data = paths or [], None
+    paths = paths or []
+    data = None
     if readings:  # in "--readings a.csv b.csv", the parser takes b.csv for an argument
         readings = [*readings, *paths]
     elif len(paths) > 1:
@@ -72,18 +73,15 @@ def train(
         data = pydsse.load_dataset(*paths)
         if not paths:
             say(f"Training on the newest dataset, {data.path}.")
-    history: dict[str, Any] = {
-        "feeder": feeder,
-        "readings": readings,
-        "sensors": sensors,
-        "layout": layout,
-        "controls": controls,
-    }
     with progress_bar() as progress:
         trained = pydsse.train(
             data,
             model,
-            **history,
+            feeder=feeder,
+            readings=readings,
+            sensors=sensors,
+            layout=layout,
+            controls=controls,
             **settings,
             preset=preset,
             device=device,

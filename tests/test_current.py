@@ -13,7 +13,8 @@ from torch.autograd import gradcheck, gradgradcheck
 import pydsse
 from pydsse import Admittance, current_loss, current_residual
 from pydsse.bench.timing import using_threads
-from pydsse.physics import current
+from pydsse.physics.fused_loss import loss_op
+from pydsse.physics.product import outer_op, product_op
 
 DTYPES = [torch.complex64, torch.complex128]
 
@@ -146,11 +147,11 @@ def test_opcheck(device):
     y, v, i = problem((3,), device=device)
     handle = y.pattern.handle
     for operator, arguments in (
-        (current.product_op, (y.values, v, i, None, handle, False)),
-        (current.product_op, (y.values, v, None, None, handle, True)),
-        (current.outer_op, (v, i, handle)),
-        (current.loss_op, (y.values, v, i, None, handle, 0.5, True, True)),
-        (current.loss_op, (y.values.detach(), v, i.detach(), None, handle, 0.5, True, False)),
+        (product_op, (y.values, v, i, None, handle, False)),
+        (product_op, (y.values, v, None, None, handle, True)),
+        (outer_op, (v, i, handle)),
+        (loss_op, (y.values, v, i, None, handle, 0.5, True, True)),
+        (loss_op, (y.values.detach(), v, i.detach(), None, handle, 0.5, True, False)),
     ):
         assert set(torch.library.opcheck(operator, arguments).values()) == {"SUCCESS"}
 

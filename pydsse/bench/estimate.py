@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from pydsse.bench.radial import Radial, grid_model, radial_feeder, records
-from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
+from pydsse.bench.timing import median_seconds, require_agreement, thread_counts, using_threads
 from pydsse.errors import InputError
 from pydsse.estimator.fitting import fit_prior
 from pydsse.grid.feeder import Feeder
@@ -43,7 +43,8 @@ def benchmark(
         raise InputError(
             "this benchmark makes its own radial feeders, which power-grid-model can express too"
         )
-    rows, cpu = [], torch.device("cpu")
+    rows = []
+    cpu = torch.device("cpu")
     for done, size in enumerate(nodes):
         progress("timing the estimators", done, len(nodes))
         sizes = batches or (1, 2000)
@@ -54,7 +55,8 @@ def benchmark(
             if batch == 1 and threads > 1:
                 continue
             steps = slice(HISTORY_STEPS, HISTORY_STEPS + batch)
-            live, truth = readings[steps], voltages[steps]
+            live = readings[steps]
+            truth = voltages[steps]
             frame = live.to_frame()
             ours = {
                 "wls": partial(estimate, models["wls"], frame, uncertainty=False),
@@ -69,13 +71,12 @@ def benchmark(
 
 
 def simulated(radial: Radial, steps: int) -> tuple[Readings, np.ndarray]:
-    feeder, random = radial.feeder, np.random.default_rng(0)
+    feeder = radial.feeder
+    random = np.random.default_rng(0)
     series = scenarios.series(feeder, steps, 0, None, None, 0, random)
-    power, source, state = (
-        series.power(slice(0, steps)),
-        1 + 0.003 * random.standard_normal(steps),
-        np.zeros((steps, 0)),
-    )
+    power = series.power(slice(0, steps))
+    source = 1 + 0.003 * random.standard_normal(steps)
+    state = np.zeros((steps, 0))
     solved = Solver.of(feeder).solve(power, source, with_currents=True)
     names = [
         *(f"{part}:{place}" for part in "pq" for place in (*feeder.devices, "b0.1", "b0.2", "b0.3")),
@@ -117,7 +118,7 @@ def _row(
         "peer": min((each for _, each in peers.values()), default=np.inf),
     }
     require_agreement("power-grid-model", max(errors.values()), 5e-3)
-    times = race(ours | {method: peer for method, (peer, _) in peers.items()}, torch.device("cpu"))
+    times = median_seconds(ours | {method: peer for method, (peer, _) in peers.items()}, torch.device("cpu"))
     seconds = {name: times[name] for name in ours} | {
         "power_grid_model": min(times[name] for name in peers) * len(live) / sample
     }
@@ -134,7 +135,9 @@ def _row(
 
 
 def _grid_model(radial: Radial, live: Readings, method: str, threads: int) -> Callable[[], Any]:
-    kinds, data, buses = grid_model().MeasuredTerminalType, radial.grid_model_input(), _voltage_buses(radial)
+    kinds = grid_model().MeasuredTerminalType
+    data = radial.grid_model_input()
+    buses = _voltage_buses(radial)
     objects = np.append(radial.load_ids, data["source"]["id"])
     ids = radial.load_ids[-1] + 1 + np.arange(len(objects) + len(buses))
 
@@ -144,7 +147,8 @@ def _grid_model(radial: Radial, live: Readings, method: str, threads: int) -> Ca
             for part in np.split(values, [3 * len(objects), 6 * len(objects)], axis=1)
         ]
 
-    (p, q, v), (p_sigma, q_sigma, v_sigma) = split(live.values), split(live.sensors.sigma(live.values))
+    p, q, v = split(live.values)
+    p_sigma, q_sigma, v_sigma = split(live.sensors.sigma(live.values))
     watts = 1000.0 * np.append(np.ones(len(objects) - 1), -1)[:, None]  # its source counts what it delivers
     power = {
         "p_measured": p * watts,
@@ -152,7 +156,7 @@ def _grid_model(radial: Radial, live: Readings, method: str, threads: int) -> Ca
         "p_sigma": 1000 * p_sigma,
         "q_sigma": 1000 * q_sigma,
     }
-    terminal = [*[kinds.load] * (len(objects) - 1), kinds.source]
+    terminal = [kinds.load] * (len(objects) - 1) + [kinds.source]
     first = {name: values[0] for name, values in power.items()}
     data["asym_power_sensor"] = records(
         "asym_power_sensor",

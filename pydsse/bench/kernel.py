@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
+from pydsse.bench.timing import median_seconds, require_agreement, thread_counts, using_threads
 from pydsse.grid.feeder import Feeder
 from pydsse.opendss import builtin
 from pydsse.physics.admittance import Admittance
@@ -84,11 +84,12 @@ def _time(feeder: Feeder, batch: int, backward: bool, device: torch.device) -> d
     floor = (
         (lambda: torch.add(real_v, real_i, out=out)) if backward else (lambda: (real_v.sum(), real_i.sum()))
     )
-    return race({**runners, "floor": floor}, device)
+    return median_seconds({**runners, "floor": floor}, device)
 
 
 def _runners(feeder: Feeder, v: Tensor, i: Tensor, backward: bool) -> dict[str, Runner]:
-    y, adjoint = feeder.admittance, feeder.admittance.conj().T.tocsr()
+    y = feeder.admittance
+    adjoint = feeder.admittance.conj().T.tocsr()
     native = Admittance(y).to(v.device)
     csr, csr_adjoint = (
         torch.sparse_csr_tensor(
@@ -96,7 +97,8 @@ def _runners(feeder: Feeder, v: Tensor, i: Tensor, backward: bool) -> dict[str, 
         ).to(v.device)
         for m in (y, adjoint)
     )
-    v_columns, i_columns = v.T.contiguous(), i.T.contiguous()
+    v_columns = v.T.contiguous()
+    i_columns = i.T.contiguous()
     scale = WEIGHT / v.numel()
 
     def under_autograd(loss_of: Callable[[Tensor], Tensor], voltages: Tensor) -> Runner:
@@ -119,7 +121,8 @@ def _runners(feeder: Feeder, v: Tensor, i: Tensor, backward: bool) -> dict[str, 
         if not backward:
             return loss, None
         factor = modulus.clamp_min_(1e-300).reciprocal_().mul_(scale)
-        r.real.mul_(factor), r.imag.mul_(factor)
+        r.real.mul_(factor)
+        r.imag.mul_(factor)
         return loss, (csr_adjoint @ r).T
 
     def scipy_by_hand() -> tuple[Any, Any]:

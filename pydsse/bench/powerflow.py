@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from pydsse.bench.radial import Radial, grid_model, radial_feeder
-from pydsse.bench.timing import race, require_agreement, thread_counts, using_threads
+from pydsse.bench.timing import median_seconds, require_agreement, thread_counts, using_threads
 from pydsse.errors import ConvergenceError
 from pydsse.grid.feeder import Feeder
 from pydsse.opendss import builtin
@@ -80,7 +80,7 @@ def _row(
             del routes["opendss/by_shapes"]
         for name in routes:
             require_agreement(name, differences[name], AGREEMENT_PU)
-        times = race({"pydsse": ours, **routes}, device)
+        times = median_seconds({"pydsse": ours, **routes}, device)
     seconds = {"pydsse": times.pop("pydsse")}
     for name, time in times.items():
         peer = name.split("/")[0]
@@ -133,7 +133,8 @@ def by_shapes(engine: Engine, feeder: Feeder, power: np.ndarray) -> Route:
     engine.run("set mode=daily number=1 stepsize=1h controlmode=off loadmult=1 year=0")
 
     def run() -> np.ndarray:
-        voltages, solve = np.empty((len(power), len(feeder.nodes)), np.complex128), engine.dss.Solution.Solve
+        voltages = np.empty((len(power), len(feeder.nodes)), np.complex128)
+        solve = engine.dss.Solution.Solve
         engine.dss.Solution.DblHour(0)
         solve()
         live = engine.live_voltages()
@@ -148,7 +149,8 @@ def by_shapes(engine: Engine, feeder: Feeder, power: np.ndarray) -> Route:
 
 
 def by_setters(engine: Engine, feeder: Feeder, power: np.ndarray) -> Route:
-    simulator, order = Simulator(engine, feeder, live=False), _order(engine, feeder)
+    simulator = Simulator(engine, feeder, live=False)
+    order = _order(engine, feeder)
 
     def solved(set_points: np.ndarray) -> np.ndarray:
         simulator.solve(set_points)

@@ -13,7 +13,10 @@ from pydsse.errors import PydsseError
 from pydsse.grid.feeder import Feeder
 from pydsse.opendss.loading import load_feeder
 
-KV, SOURCE_PU, SOURCE_MVA, SOURCE_R_OVER_X = 12.47, 1.03, 2000.0, 0.1
+KV = 12.47
+SOURCE_PU = 1.03
+SOURCE_MVA = 2000.0
+SOURCE_R_OVER_X = 0.1
 OHMS_A_KM = {"r1": 0.19, "x1": 0.39, "r0": 0.48, "x0": 1.2}
 NANOFARADS_A_KM = {"c1": 10.0, "c0": 5.0}
 
@@ -80,16 +83,15 @@ def records(component: str, ids: np.ndarray, **columns: Any) -> np.ndarray:
 @contextmanager
 def radial_feeder(nodes: int, seed: int = 0) -> Iterator[Radial]:
     """Two buses in three are loaded, with 5 MW in all, and the far end drops by about 5%."""
-    random, buses = np.random.default_rng(seed), round(nodes / 3)
+    random = np.random.default_rng(seed)
+    buses = round(nodes / 3)
     fed = np.arange(1, buses)
     parent = np.where(random.random(buses - 1) < 0.7, fed - 1, random.integers(fed // 2, fed))
     loaded = np.sort(random.choice(fed, 2 * buses // 3, replace=False))
     kw = random.uniform(0.3, 1.7, (len(loaded), 3)) * 5000 / (3 * len(loaded))
-    km, carried, drop = (
-        random.uniform(0.5, 1.5, buses - 1),
-        np.bincount(loaded, kw.sum(axis=1), buses),
-        np.zeros(buses),
-    )
+    km = random.uniform(0.5, 1.5, buses - 1)
+    carried = np.bincount(loaded, kw.sum(axis=1), buses)
+    drop = np.zeros(buses)
     for bus in fed[::-1]:
         carried[parent[bus - 1]] += carried[bus]
     for bus in fed:

@@ -10,7 +10,7 @@ import torch
 from pydsse.errors import PydsseError
 
 
-def race(
+def median_seconds(
     runners: Mapping[str, Callable[[], object]], device: torch.device, rounds: int = 5
 ) -> dict[str, float]:
     """The median seconds a call. The runners take turns, so that a slow spell of the machine hits all of them."""
@@ -25,12 +25,12 @@ def race(
 
     first = {name: seconds_a_call(runner, 1) for name, runner in runners.items()}
     times: dict[str, list[float]] = {name: [] for name in runners}
-    for turn in range(rounds):
+    for repeat in range(rounds):
         for name, runner in runners.items():
             if first[name] < 0.05:
                 warm = seconds_a_call(runner, 1)
                 times[name].append(seconds_a_call(runner, int(0.01 / warm) + 1))
-            elif first[name] < 0.3 or turn < 2:
+            elif first[name] < 0.3 or repeat < 2:
                 times[name].append(seconds_a_call(runner, 1))
     return {name: float(np.median(each)) for name, each in times.items()}
 

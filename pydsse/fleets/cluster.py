@@ -15,7 +15,7 @@ from distributed import Client, KilledWorker, LocalCluster, as_completed
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 from pydsse.fleets.manifest import Entry
-from pydsse.fleets.work import Job, Outcome, work
+from pydsse.fleets.work import Outcome, RunOptions, work
 
 CONNECT_SECONDS = 10
 _LOOPBACK = "127.0.0.1"
@@ -67,10 +67,13 @@ def remote_client(scheduler: str) -> Iterator[Client]:
         yield client
 
 
-def outcomes(client: Client, entries: Sequence[Entry], job: Job) -> Iterator[tuple[Entry, Outcome]]:
+def outcomes(
+    client: Client, entries: Sequence[Entry], options: RunOptions
+) -> Iterator[tuple[Entry, Outcome]]:
     """Each entry once, as it finishes. Dask gives a dead worker's feeders to another, a few times."""
-    futures = client.map(work, entries, job=job, key=[f"feeder-{uuid.uuid4().hex}" for _ in entries])
-    entry_of, suspects = dict(zip(futures, entries, strict=True)), []
+    futures = client.map(work, entries, options=options, key=[f"feeder-{uuid.uuid4().hex}" for _ in entries])
+    entry_of = dict(zip(futures, entries, strict=True))
+    suspects = []
     for future in as_completed(futures, loop=client.loop):
         try:
             outcome = future.result()
@@ -86,4 +89,4 @@ def outcomes(client: Client, entries: Sequence[Entry], job: Job) -> Iterator[tup
         yield entry_of[future], outcome
         future.release()  # or dask would do it again if the worker that holds its outcome died
     for entry in suspects:
-        yield from outcomes(client, [entry], job)
+        yield from outcomes(client, [entry], options)

@@ -17,7 +17,8 @@ _SCOPE = ("model", "nodes", "steps", "start", "end", "missing", "suspect_channel
 
 def ranked(outcomes: Iterable[tuple[Entry, Outcome]]) -> list[Row]:
     def badness(pair: tuple[Entry, Outcome]) -> tuple[bool, int, int, float, str]:
-        name, summary = pair[0].name, pair[1].summary
+        name = pair[0].name
+        summary = pair[1].summary
         if not summary or not summary["lowest"]:
             return True, 0, 0, 0, name
         low, high = summary["limits"]

@@ -24,14 +24,13 @@ from pydsse.storage import manifests, staging
 from pydsse.tables.cells import existing_file
 from pydsse.tables.layout import Layout
 
-MARKER = (
-    ".fleet"  # in the output folder. Only the client writes it, so a worker that sees it shares the folder
-)
+# A file in the output folder. Only the client writes it, so a worker that sees it shares the folder.
+MARKER = ".fleet"
 _ONE_AT_A_TIME = threading.Lock()  # warnings are caught for a whole process
 
 
 @dataclass(frozen=True)
-class Job:
+class RunOptions:
     """What the feeders have in common."""
 
     out: Path
@@ -55,17 +54,17 @@ class Outcome:
         return cls("refused" if isinstance(error, InputError) else "failed", error=" ".join(text.split()))
 
 
-def work(entry: Entry, job: Job) -> Outcome:
+def work(entry: Entry, options: RunOptions) -> Outcome:
     with _ONE_AT_A_TIME:
         try:
-            return _estimated(entry, job)
+            return _estimated(entry, options)
         except Exception as error:
             return Outcome.of(error)
 
 
-def _estimated(entry: Entry, job: Job) -> Outcome:
-    if not (job.out / MARKER).is_file():
-        raise PydsseError(f"a worker cannot see {job.out}; every machine must have it at that path")
+def _estimated(entry: Entry, options: RunOptions) -> Outcome:
+    if not (options.out / MARKER).is_file():
+        raise PydsseError(f"a worker cannot see {options.out}; every machine must have it at that path")
     if not entry.feeder or not entry.readings:
         raise InputError(f"its row gives no {'readings' if entry.feeder else 'feeder'}")
     if entry.model and not (entry.history and entry.model.lower() in ("wls", "bayes")):
@@ -80,31 +79,32 @@ def _estimated(entry: Entry, job: Job) -> Outcome:
 
     # These are taken before the files are used, so one that changes meanwhile is redone by the next run.
     for_model = _digest(
-        [metadata.version("pydsse"), Path(subject).name.lower(), kind, asdict(job.layout)],
+        [metadata.version("pydsse"), Path(subject).name.lower(), kind, asdict(options.layout)],
         files_of(subject),
         [sensors] if sensors else [],
         history,
     )
-    for_results = _digest([for_model, job.tables, job.reports, job.limits], readings)
-    folder = job.out / "feeders" / entry.folder
-    if not job.force and (earlier := _finished(folder, for_results)):
+    for_results = _digest([for_model, options.tables, options.reports, options.limits], readings)
+    folder = options.out / "feeders" / entry.folder
+    if not options.force and (earlier := _finished(folder, for_results)):
         return earlier
 
     notes: tuple[str, ...] = ()
     with staging.staged_folder("result", folder, entry.folder, force=True) as staged:
         if history:
-            model = job.out / "models" / entry.folder
-            options = {"feeder": subject, "readings": history, "sensors": sensors, "layout": job.layout}
-            subject, notes = model, _trained(model, kind, options, for_model, job.force)
+            model = options.out / "models" / entry.folder
+            arguments = {"feeder": subject, "readings": history, "sensors": sensors, "layout": options.layout}
+            subject = model
+            notes = _trained(model, kind, arguments, for_model, options.force)
         with warnings.catch_warnings(record=True, action="always") as caught:
             summary = estimate_to_files(
                 subject,
                 readings,
                 sensors,
-                tables={name.split(".")[0]: staged.path / name for name in job.tables},
-                report=staged.path / "report.html" if job.reports else None,
-                limits=job.limits,
-                layout=job.layout,
+                tables={name.split(".")[0]: staged.path / name for name in options.tables},
+                report=staged.path / "report.html" if options.reports else None,
+                limits=options.limits,
+                layout=options.layout,
             )
         notes = tuple(dict.fromkeys(notes + _notes(caught)))
         facts = {"inputs": for_results, "notes": notes, "summary": summary}
@@ -122,7 +122,7 @@ def _finished(folder: Path, inputs: str) -> Outcome | None:
     return None
 
 
-def _trained(folder: Path, kind: str, options: dict[str, Any], inputs: str, force: bool) -> tuple[str, ...]:
+def _trained(folder: Path, kind: str, arguments: dict[str, Any], inputs: str, force: bool) -> tuple[str, ...]:
     """Trains unless the model in `folder` has these inputs already, and returns the training's notes."""
     stamp = folder / ".inputs"
     with suppress(OSError, ValueError):
@@ -131,7 +131,7 @@ def _trained(folder: Path, kind: str, options: dict[str, Any], inputs: str, forc
             load_model(folder)
             return tuple(notes)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        train(model=kind, out=folder, force=True, **options)
+        train(model=kind, out=folder, force=True, **arguments)
     stamp.write_text(json.dumps([inputs, *_notes(caught)]), encoding="utf-8")
     return _notes(caught)
 
@@ -146,7 +146,8 @@ def _path(home: Path, written: str) -> Path:
 
 def _files(home: Path, written: str, what: str) -> list[Path]:
     """One file, or those that a pattern matches."""
-    path, pattern = _path(home, written), str(_path(Path(), written))
+    path = _path(home, written)
+    pattern = str(_path(Path(), written))
     matches = [] if path.exists() else sorted(glob.glob(pattern, root_dir=home))  # noqa: PTH207
     return [existing_file(home / each, what) for each in matches or [pattern]]
 

@@ -33,9 +33,11 @@ def prepare(
     if isinstance(subject, str | os.PathLike) and (Path(subject).expanduser() / "model.json").exists():
         subject = load_model(Path(subject).expanduser(), device)
     if isinstance(subject, Estimator):
-        feeder, known = subject.feeder, SensorFile.of(subject.sensors)
+        feeder = subject.feeder
+        known = SensorFile.of(subject.sensors)
     elif isinstance(subject, Feeder | str | os.PathLike):
-        feeder, known = as_feeder(subject), None
+        feeder = as_feeder(subject)
+        known = None
     else:
         raise InputError(
             f"the first argument is a feeder, a model or the path of one, not {type(subject).__name__}"
@@ -59,7 +61,35 @@ def estimate(
     layout: Layout | None = None,
     progress: Progress = silent,
 ) -> Estimate:
-    """`readings` and `sensors` are paths or DataFrames. `uncertainty=False` skips the sigmas and changes no voltage."""
+    """Estimates the voltages at every step of the readings, and keeps them in memory.
+
+    Parameters
+    ----------
+    feeder_or_model : Feeder, model or path
+        A model or its folder. Or a feeder, an OpenDSS script or a built-in name, for which a model is
+        first fitted to these readings.
+    readings : path, DataFrame, or a list of them
+        The meters' readings. docs/readings.md describes the tables.
+    sensors : path or DataFrame, optional
+        Each channel's accuracy. By default the model's own, or what is usual for the channel's kind.
+    uncertainty : bool
+        False skips the sigmas, and changes no voltage.
+    layout : Layout, optional
+        How to read tables whose units, times or columns are not the usual ones.
+    progress : callable
+        Called as progress(task, done, total).
+
+    Returns
+    -------
+    Estimate
+        Arrays with a row for each step, which `to_frame` turns into tables. A step that fails has the
+        status "failed" and NaN voltages, and raises nothing.
+
+    Raises
+    ------
+    InputError
+        If the feeder, the model or a table cannot be used, or the estimates would not fit in memory.
+    """
     model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress)
     size = chunk_steps(model.feeder)
     if len(table) > size:

@@ -16,18 +16,21 @@ class Scorer:
     """Volts and amperes are over all nodes, per unit over the energised ones, and angles leave neutrals out."""
 
     def __init__(self, feeder: Feeder, admittance: Product) -> None:
-        self._feeder, self._admittance = feeder, admittance
+        self._feeder = feeder
+        self._admittance = admittance
         self._sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
         self._failed = 0
 
     def add(self, estimate: Estimate, truth: Snapshots, fallback: np.ndarray) -> None:
         """A failed step is scored as `fallback`, so that failing never improves a figure."""
-        feeder, failed = self._feeder, estimate.code == FAILED
+        feeder = self._feeder
+        failed = estimate.code == FAILED
         voltages = (
             np.where(failed[:, None], fallback, estimate.voltages) if failed.any() else estimate.voltages
         )
         self._failed += int(failed.sum())
-        live, phases = feeder.energised, feeder.phase_nodes
+        live = feeder.energised
+        phases = feeder.phase_nodes
         magnitude = np.abs(np.abs(voltages) - np.abs(truth.voltages)) / feeder.base_volts
         errors = {
             "v": np.abs(voltages - truth.voltages),

@@ -40,39 +40,73 @@ def train(
     progress: Progress = silent,
     **settings: Any,
 ) -> Estimator:
-    """From a dataset, by default the newest. wls and bayes can take a feeder and its meter history instead.
+    """Trains a model on a dataset, or on a feeder's meter history, and stores it.
 
-    `settings` are a network's: the fields of estimators.networks.settings.Settings.
+    Parameters
+    ----------
+    dataset : Dataset or path, optional
+        By default the newest under datasets/, unless `feeder` and `readings` are given.
+    model : str
+        A network ("dt", "pinn", "mlp", "lstm" or "transformer"), or "wls" or "bayes".
+    feeder : Feeder or path, optional
+    readings : path, DataFrame, or a list of them, optional
+    sensors : path or DataFrame, optional
+        For wls and bayes, in place of a dataset: a feeder, its meter history, and the meters' accuracy.
+    layout : Layout, optional
+        How to read tables whose units, times or columns are not the usual ones.
+    controls : str, optional
+        With meter history, "frozen" says that unreported taps and capacitors never move.
+    preset : str, optional
+        "paper" gives a network its paper's settings.
+    device : str, optional
+        Where a network trains: cpu, cuda or cuda:N. By default CUDA where it works.
+    seed : int
+    out : path, optional
+        The model's folder. By default the next free name under models/.
+    force : bool
+        Replace the model in `out`.
+    resume : bool
+        Continue the same call from its last checkpoint.
+    progress : callable
+        Called as progress(task, done, total).
+    **settings
+        A network's sizes and training, which docs/networks.md lists. Every model takes `missing`,
+        the share of the readings to hide while it learns.
+
+    Returns
+    -------
+    model
+        As `load_model` gives it. Its `path` is the folder.
+
+    Raises
+    ------
+    InputError
+        If the data cannot be used, the options do not go together, or `out` exists.
+    PydsseError
+        If training diverges. The best checkpoint is still stored.
     """
     check_kind(model)
-    is_network, from_meters = model in DEFAULTS, feeder is not None or readings is not None
+    is_network = model in DEFAULTS
+    from_meters = feeder is not None or readings is not None
     for_networks = [
         name
         for name, value in (settings | {"preset": preset, "resume": resume}).items()
         if value and name != "missing"
     ]
-    for wrong, message in (
-        (seed < 0, f"the seed must not be negative, but it is {seed}"),
-        (
-            is_network and from_meters,
-            f"{model} learns from a dataset's true voltages; meter history trains wls or bayes",
-        ),
-        (
-            from_meters and (feeder is None or readings is None or dataset),
-            "give a dataset, or else both a feeder and its readings",
-        ),
-        (
-            not from_meters and (sensors is not None or controls),
-            "a dataset brings its own sensors and controls",
-        ),
-        (controls not in (None, "live", "frozen"), f"the controls are live or frozen, not {controls!r}"),
-        (
-            not is_network and for_networks,
-            f"{', '.join(for_networks).replace('_', ' ')}: only a network takes this, and {model} is none",
-        ),
-    ):
-        if wrong:
-            raise InputError(message)
+    if seed < 0:
+        raise InputError(f"the seed must not be negative, but it is {seed}")
+    if is_network and from_meters:
+        raise InputError(f"{model} learns from a dataset's true voltages; meter history trains wls or bayes")
+    if from_meters and (feeder is None or readings is None or dataset):
+        raise InputError("give a dataset, or else both a feeder and its readings")
+    if not from_meters and (sensors is not None or controls):
+        raise InputError("a dataset brings its own sensors and controls")
+    if controls not in (None, "live", "frozen"):
+        raise InputError(f"the controls are live or frozen, not {controls!r}")
+    if not is_network and for_networks:
+        raise InputError(
+            f"{', '.join(for_networks).replace('_', ' ')}: only a network takes this, and {model} is none"
+        )
     staging.check_folder_is_free("model", out, force)
 
     if feeder is not None and readings is not None:

@@ -28,10 +28,12 @@ class Batch:
 
 class Batches:
     def __init__(self, dataset: Dataset, used: np.ndarray, network: Network) -> None:
-        self._network, self._device = network, network.device
+        self._network = network
+        self._device = network.device
         readings = dataset.readings[dataset.history].columns(used)
-        self._channels, values = readings.sensors.channels, np.array(readings.values, order="C")
-        self._renewed = dataset.fit.stop * network.settings.refined
+        self._channels = readings.sensors.channels
+        values = np.array(readings.values, order="C")
+        self._renewed = dataset.fit.stop if network.settings.refined else 0
         if self._renewed:  # the same states under other noise are as good as new data
             values[dataset.fit] = measure(self._channels, dataset.truth[dataset.fit])
         sigma = np.nan_to_num(readings.sensors.sigma(values))
@@ -44,7 +46,8 @@ class Batches:
         settings = self._network.settings
         steps = torch.from_numpy(ends[:, None] + np.arange(1 - settings.window, 1)).to(self._device)
         seen = (steps - settings.horizon).clamp_min(0)
-        values, sigma = rows(self.readings, seen), rows(self.sigma, seen)
+        values = rows(self.readings, seen)
+        sigma = rows(self.sigma, seen)
         if self._noisy:
             noise = torch.from_numpy(random.standard_normal(values.shape, np.float32)).to(self._device)
             values.addcmul_(noise.mul_((seen < self._renewed)[..., None]), sigma)
@@ -63,6 +66,7 @@ class Batches:
         gaps = np.empty((count, window, len(self._channels)), bool)
         for kind, some in zip(GAP_KINDS, shares, strict=True):
             gaps[some] = draw_gaps(self._channels, (len(some), window), ratios[some], kind, random)
-        unseen = (random.random((count, 1)) < COLD_SHARE) * random.integers(0, window, (count, 1))
+        is_cold = random.random((count, 1)) < COLD_SHARE
+        unseen = np.where(is_cold, random.integers(0, window, (count, 1)), 0)
         gaps[np.arange(window) < unseen] = True
         return gaps

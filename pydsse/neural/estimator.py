@@ -27,16 +27,20 @@ class NeuralEstimator(Estimator):
 
     def __init__(self, kind: str, sensors: Sensors, used: np.ndarray, network: Network) -> None:
         super().__init__(kind, sensors)
-        self.used, self.network = used, network
+        self.used = used
+        self.network = network
 
     def use_device(self, device: str | None) -> None:
         self.network.to(choose_device(device))
 
     def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
         share_busy_cores()
-        network, columns = self.network.eval(), self._columns(readings)
-        horizon, past = network.settings.horizon, network.settings.window - 1
-        usual, sensors = network.usual_state.cpu().numpy(), readings.sensors[columns]
+        network = self.network.eval()
+        columns = self._columns(readings)
+        horizon = network.settings.horizon
+        past = network.settings.window - 1
+        usual = network.usual_state.cpu().numpy()
+        sensors = readings.sensors[columns]
         states = np.vstack([np.broadcast_to(usual, (horizon, len(usual))), last_known_state(readings, usual)])
         for first in range(0, len(readings), size):
             last = min(first + size, len(readings))
@@ -70,20 +74,20 @@ class NeuralEstimator(Estimator):
 
     def _infer_state(self, state: np.ndarray, values: np.ndarray, filled: np.ndarray) -> None:
         """A tap that was not reported takes the position nearest to the linear path's value for it."""
-        channels, table = self.sensors.channels[self.used], self.feeder.control_table
+        channels = self.sensors.channels[self.used]
+        table = self.feeder.control_table
         for control in np.flatnonzero(table.moved_by == "regcontrol"):
-            step, lowest, highest = table.step[control], table.lowest[control], table.highest[control]
+            base = self.feeder.state[control]
+            step = table.step[control]
             for k in np.flatnonzero((channels.place == "control") & (channels.index == control)):
-                gaps, base = np.isnan(values[:, k]), self.feeder.state[control]
+                gaps = np.isnan(values[:, k])
                 nearest = base + step * np.round((filled[gaps, k] - base) / step)
-                state[gaps, control] = nearest.clip(lowest, highest)
+                state[gaps, control] = nearest.clip(table.lowest[control], table.highest[control])
 
     def _columns(self, readings: Readings) -> np.ndarray:
         """Where each of the network's channels is in the readings; −1 if it is absent, and so missing."""
-        given, known = (
-            {key: k for k, key in enumerate(readings.sensors.channels.keys)},
-            self.sensors.channels.keys,
-        )
+        given = {key: k for k, key in enumerate(readings.sensors.channels.keys)}
+        known = self.sensors.channels.keys
         if not given.keys() & known:
             raise InputError(
                 f"the readings have none of this {self.kind} model's channels, which are {some_of(known, 3)}"

@@ -32,9 +32,13 @@ class Network(nn.Module):
 
     def __init__(self, kind: str, settings: Settings, channels: Channels, outputs: Outputs) -> None:
         super().__init__()
-        self.settings, self.feeder, self.outputs = settings, channels.feeder, outputs
+        self.settings = settings
+        self.feeder = channels.feeder
+        self.outputs = outputs
         self.inputs = Inputs(torch.tensor(channels.of(*ANGLES)))
-        is_power = torch.tensor(channels.of("p", "q", "i", "iang")).repeat(1 + settings.refined)
+        is_power = torch.tensor(channels.of("p", "q", "i", "iang"))
+        if settings.refined:  # the mask of gaps follows the readings
+            is_power = is_power.repeat(2)
         self.core = ARCHITECTURES[kind](is_power, outputs.count, settings)
         is_control = torch.tensor(channels.place == "control")
         self.path = LinearPath(is_control, settings.rank, outputs.count) if settings.rank else None

@@ -27,7 +27,9 @@ def targets_of(truth: Snapshots, physics: str) -> Tensor:
 class Objective:
     def __init__(self, network: Network, history: Snapshots, fit: slice) -> None:
         self._network = network
-        settings, feeder, device = network.settings, network.feeder, network.device
+        settings = network.settings
+        feeder = network.feeder
+        device = network.device
         self.coefficients = network.outputs.encode(targets_of(history, settings.physics).to(device)).float()
         if not settings.refined:
             self.coefficients.clamp_(-CLIP, CLIP)
@@ -44,7 +46,8 @@ class Objective:
 
     def __call__(self, batch: Batch, weight: float) -> tuple[Tensor, Tensor]:
         """The voltage term, and `weight` times the current error. The physics takes each window's last step."""
-        network, layered = self._network, self._network.settings.physics == "layer"
+        network = self._network
+        layered = self._network.settings.physics == "layer"
         predicted, _ = network(batch.readings, batch.sigma)
         steps = batch.steps[:, -predicted.shape[1] :].clamp_min(0)
         # The axes are orthonormal, so this is the mean square error of the standardised targets themselves.
@@ -62,7 +65,8 @@ class Objective:
         self, voltages: Tensor, steps: Tensor, power_errors: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A snapshot with no solution counts as the mean voltage, and its powers are drawn back to the true ones."""
-        scale, failed = self._voltage_scale, voltages[:, 0].isnan()
+        scale = self._voltage_scale
+        failed = voltages[:, 0].isnan()
         parts = torch.where(failed[:, None], scale.mean, torch.view_as_real(voltages).flatten(1))
         errors = (scale.encode(parts) - rows(self._voltages, steps)).square().mean(-1)
         return errors + failed * power_errors, torch.view_as_complex(parts.unflatten(-1, (-1, 2)))
@@ -71,11 +75,10 @@ class Objective:
 def _row_weights(feeder: Feeder, truth: Snapshots) -> np.ndarray:
     """A regulator turns a misjudged tap into kiloamperes. Such rows are scaled down to what the loads vary by."""
     truth = truth[:: max(1, len(truth) // 256)]
-    miss = np.abs(
-        Product(feeder.network, feeder.state)(truth.voltages - truth.voltages.mean(axis=0), truth.state)
-    ).mean(axis=0)
+    deviation = truth.voltages - truth.voltages.mean(axis=0)
+    current_error = np.abs(Product(feeder.network, feeder.state)(deviation, truth.state)).mean(axis=0)
     usual = 2 * np.abs(truth.currents - truth.currents.mean(axis=0)).mean(axis=0).max()
-    return np.minimum(1, usual / np.maximum(miss, 1e-12))
+    return np.minimum(1, usual / np.maximum(current_error, 1e-12))
 
 
 def _with_rows_scaled(feeder: Feeder, weights: np.ndarray) -> Feeder:

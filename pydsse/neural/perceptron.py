@@ -8,10 +8,12 @@ from pydsse.neural.settings import Settings
 class Perceptron(nn.Module):
     def __init__(self, is_power: Tensor, outputs: int, settings: Settings) -> None:
         super().__init__()
-        sizes = [len(is_power), *[settings.width] * settings.blocks]
-        self.hidden = nn.Sequential(
-            *(layer for size in sizes[:-1] for layer in (nn.Linear(size, settings.width), nn.Tanh()))
-        )
+        self.hidden = nn.Sequential()
+        size = len(is_power)
+        for _ in range(settings.blocks):
+            self.hidden.append(nn.Linear(size, settings.width))
+            self.hidden.append(nn.Tanh())
+            size = settings.width
         self.last = nn.Linear(settings.width, outputs)
 
     def forward(self, features: Tensor) -> Tensor:

@@ -69,8 +69,16 @@ def choose_settings(kind: str, preset: str | None, is_series: bool, given: dict[
         raise InputError(f"there is no setting {min(unknown)!r}")
     settings = PAPER[kind] if preset == "paper" else DEFAULTS[kind]
     if not is_series:  # independent draws have no past to learn from
-        settings = replace(settings, window=1, missing=settings.missing * (kind in SEQUENCE_MODELS))
-    s = replace(settings, **given)
+        missing = settings.missing if kind in SEQUENCE_MODELS else 0.0
+        settings = replace(settings, window=1, missing=missing)
+    settings = replace(settings, **given)
+    if given.get("epochs", 1) < 1:
+        raise InputError(f"epochs must be at least 1, not {settings.epochs}")
+    _check(settings, kind, is_series)
+    return settings
+
+
+def _check(s: Settings, kind: str, is_series: bool) -> None:
     for name in (
         "width",
         "feedforward",
@@ -84,35 +92,25 @@ def choose_settings(kind: str, preset: str | None, is_series: bool, given: dict[
     ):
         if not 0 < getattr(s, name) < 1e9:
             raise InputError(f"{name.replace('_', ' ')} must be positive, not {getattr(s, name)}")
-    for wrong, message in (
-        (given.get("epochs", 1) < 1, f"epochs must be at least 1, not {s.epochs}"),
-        (not 0 <= s.missing < 1, f"the missing ratio is from 0 to below 1, such as 0.4, not {s.missing:g}"),
-        (s.physics not in ("none", "loss", "layer"), f"physics is none, loss or layer, not {s.physics!r}"),
-        (
-            not 0 <= s.physics_weight < 1e9,
-            f"the physics weight must not be negative, but it is {s.physics_weight:g}",
-        ),
-        (
-            s.schedule not in ("cosine", "plateau", "constant"),
-            f"the schedule is cosine, plateau or constant, not {s.schedule!r}",
-        ),
-        (not 0 <= (s.rank or 0) < 1e9, f"the rank must not be negative, but it is {s.rank}"),
-        (s.rank != 0 and not s.refined, "the papers' models have no linear path, so they take no rank"),
-        (s.horizon < 0, f"the horizon must not be negative, but it is {s.horizon}"),
-        (
-            s.horizon and not is_series,
-            "a horizon needs a time series, and this dataset holds independent draws",
-        ),
-        (s.window > 1 and kind not in SEQUENCE_MODELS, f"{kind} sees one step, so it takes no window"),
-        (
-            kind in ("dt", "transformer") and s.width % s.heads,
-            f"the width {s.width} must be a multiple of the {s.heads} heads",
-        ),
-        (
-            kind == "dt" and s.heads % s.groups,
-            f"the {s.heads} heads must be a multiple of the {s.groups} groups",
-        ),
-    ):
-        if wrong:
-            raise InputError(message)
-    return s
+    if not 0 <= s.missing < 1:
+        raise InputError(f"the missing ratio is from 0 to below 1, such as 0.4, not {s.missing:g}")
+    if s.physics not in ("none", "loss", "layer"):
+        raise InputError(f"physics is none, loss or layer, not {s.physics!r}")
+    if not 0 <= s.physics_weight < 1e9:
+        raise InputError(f"the physics weight must not be negative, but it is {s.physics_weight:g}")
+    if s.schedule not in ("cosine", "plateau", "constant"):
+        raise InputError(f"the schedule is cosine, plateau or constant, not {s.schedule!r}")
+    if not 0 <= (s.rank or 0) < 1e9:
+        raise InputError(f"the rank must not be negative, but it is {s.rank}")
+    if s.rank != 0 and not s.refined:
+        raise InputError("the papers' models have no linear path, so they take no rank")
+    if s.horizon < 0:
+        raise InputError(f"the horizon must not be negative, but it is {s.horizon}")
+    if s.horizon and not is_series:
+        raise InputError("a horizon needs a time series, and this dataset holds independent draws")
+    if s.window > 1 and kind not in SEQUENCE_MODELS:
+        raise InputError(f"{kind} sees one step, so it takes no window")
+    if kind in ("dt", "transformer") and s.width % s.heads:
+        raise InputError(f"the width {s.width} must be a multiple of the {s.heads} heads")
+    if kind == "dt" and s.heads % s.groups:
+        raise InputError(f"the {s.heads} heads must be a multiple of the {s.groups} groups")

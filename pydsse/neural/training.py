@@ -19,7 +19,8 @@ from pydsse.progress import Progress
 from pydsse.simulation.dataset import Dataset
 
 PATIENCE = 50  # epochs without a better validation loss before a plateau halves the rate
-PATH_SAMPLES, PATH_VALUES = 20_000, 30_000_000  # the most snapshots, and readings, that fit the linear path
+PATH_SAMPLES = 20_000  # the most snapshots that fit the linear path
+PATH_VALUES = 30_000_000  # and the most readings
 PATH_PASSES = 16  # the most degraded copies of a step among them
 WARM_UP = 1 / 30  # of a cosine schedule
 DIVERGED = 1e6  # times the loss before any update
@@ -65,18 +66,22 @@ class Run:
         self._optimiser = torch.optim.Adam(self._network.parameters(), settings.learning_rate, fused=True)
         self.updates_an_epoch = math.ceil(dataset.fit.stop / settings.batch_size)
         self.epochs = settings.epochs or min(MAX_EPOCHS, math.ceil(settings.updates / self.updates_an_epoch))
-        self.record, self.diverged = Record(), False
+        self.record = Record()
+        self.diverged = False
         self._close_epoch(None)
 
     def _fit_linear_path(self, path: LinearPath) -> None:
         """The network starts from the path's answer, and learns what that leaves."""
-        network, data, random = self._network, self._dataset, np.random.default_rng([self._seed, 0, 1])
+        network = self._network
+        data = self._dataset
+        random = np.random.default_rng([self._seed, 0, 1])
         path.fit_readings(self.batches.readings[data.fit], self.batches.sigma[data.fit])
 
         def samples(part: slice, count: int) -> tuple[Tensor, Tensor]:
             windows = math.ceil(count / network.settings.window)
             ends = np.resize(random.permutation(np.arange(part.start, part.stop)), windows)
-            x, y = [], []
+            x = []
+            y = []
             for batch in self._in_batches(ends, random):
                 real = batch.steps >= network.settings.horizon
                 x.append(path.completed(batch.readings, batch.sigma)[real])
@@ -102,7 +107,9 @@ class Run:
         self._network.load_state_dict(self._best)
 
     def _train_epoch(self, epoch: int) -> float:
-        random, halvings, losses = np.random.default_rng([self._seed, epoch]), self.record.halvings, []
+        random = np.random.default_rng([self._seed, epoch])
+        halvings = self.record.halvings
+        losses = []
         self._network.train()
         for k, batch in enumerate(self._in_batches(random.permutation(self._dataset.fit.stop), random)):
             share = (epoch - 1 + (k + 0.5) / self.updates_an_epoch) / self.epochs
@@ -111,7 +118,8 @@ class Run:
         return float(torch.stack(losses).mean())
 
     def update(self, batch: Batch) -> Tensor:
-        loss = torch.add(*self.objective(batch, self.objective.weight))
+        voltage_term, current_term = self.objective(batch, self.objective.weight)
+        loss = voltage_term + current_term
         self._optimiser.zero_grad()
         loss.backward()
         if self._settings.clip:
@@ -126,7 +134,8 @@ class Run:
         with torch.no_grad():
             terms = [[float(term) for term in self.objective(batch, 1.0)] for batch in batches]
         voltage, current = np.mean(terms, axis=0).tolist()
-        record, loss = self.record, voltage + self.objective.weight * current
+        record = self.record
+        loss = voltage + self.objective.weight * current
         if training_loss is None:
             training_loss = loss
         elif not training_loss + loss < DIVERGED * (record.validation_loss[0] + 1):

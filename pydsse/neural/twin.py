@@ -12,7 +12,8 @@ class GroupedQueryAttention(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.heads, self.groups = settings.heads, settings.groups
+        self.heads = settings.heads
+        self.groups = settings.groups
         self.project = nn.Linear(
             settings.width, settings.width // self.heads * (self.heads + 2 * self.groups)
         )
@@ -30,7 +31,8 @@ class Branch(nn.Module):
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        width, hidden = settings.width, settings.feedforward
+        width = settings.width
+        hidden = settings.feedforward
         self.attend = nn.Sequential(nn.LayerNorm(width), GroupedQueryAttention(settings))
         self.gate = nn.Sequential(
             nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width), nn.Sigmoid()
@@ -45,10 +47,12 @@ class Branch(nn.Module):
 class FusionBlock(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.power, self.voltage = Branch(settings), Branch(settings)
+        self.power = Branch(settings)
+        self.voltage = Branch(settings)
 
     def forward(self, power: Tensor, voltage: Tensor) -> tuple[Tensor, Tensor]:
-        (power, from_power), (voltage, from_voltage) = self.power(power), self.voltage(voltage)
+        power, from_power = self.power(power)
+        voltage, from_voltage = self.voltage(voltage)
         return power + from_voltage, voltage + from_power  # equations 5 and 6
 
 

@@ -18,7 +18,9 @@ from pydsse.simulation.dataset import Dataset
 
 
 def untrained(dataset: Dataset, kind: str, settings: Settings, seed: int) -> NeuralEstimator:
-    feeder, readings, truth = dataset.feeder, dataset.readings[dataset.fit], dataset.truth[dataset.fit]
+    feeder = dataset.feeder
+    readings = dataset.readings[dataset.fit]
+    truth = dataset.truth[dataset.fit]
     if settings.window + settings.horizon > len(readings):
         raise InputError(
             f"a window of {settings.window} and a horizon of {settings.horizon} do not fit in the {len(readings)} training steps"
@@ -26,7 +28,8 @@ def untrained(dataset: Dataset, kind: str, settings: Settings, seed: int) -> Neu
     if settings.physics == "layer":
         Solver.of(feeder)  # refuses a feeder that it cannot solve
     if settings.refined:
-        readings = readings.columns(used := np.fmax.reduce(readings.values) > np.fmin.reduce(readings.values))
+        used = np.fmax.reduce(readings.values) > np.fmin.reduce(readings.values)
+        readings = readings.columns(used)
     else:
         used = np.ones(len(readings.sensors.channels), bool)
     if not used.any():
@@ -54,7 +57,9 @@ def untrained(dataset: Dataset, kind: str, settings: Settings, seed: int) -> Neu
 
 
 def _bytes_needed(dataset: Dataset, s: Settings, channels: int) -> float:
-    positions, rank = min(s.batch_size, dataset.fit.stop) * s.window, min(s.rank or 0, channels)
+    positions = min(s.batch_size, dataset.fit.stop) * s.window
+    rank = min(s.rank or 0, channels)
     history = dataset.history.stop * (100.0 * len(dataset.feeder.nodes) + 60 * channels)
     network = 200.0 * s.blocks * (s.width + s.feedforward) * (s.width + positions / 4)
-    return history + network + bool(rank) * (32.0 * channels**2 + 8.0 * rank**2 * (channels + 3 * positions))
+    linear_path = 32.0 * channels**2 + 8.0 * rank**2 * (channels + 3 * positions) if rank else 0
+    return history + network + linear_path

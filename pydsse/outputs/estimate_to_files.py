@@ -32,13 +32,51 @@ def estimate_to_files(
     force: bool = False,
     progress: Progress = silent,
 ) -> Summary:
-    """`tables` maps voltages, devices, lines, suspects or steps to a CSV or Parquet file.
+    """Estimates chunk by chunk, and writes tables and a report. No file appears until all are complete.
 
-    Estimates are written chunk by chunk, and no file appears until all are complete.
+    Parameters
+    ----------
+    feeder_or_model : Feeder, model or path
+        A model or its folder. Or a feeder, an OpenDSS script or a built-in name, for which a model is
+        first fitted to these readings.
+    readings : path, DataFrame, or a list of them
+        The meters' readings. docs/readings.md describes the tables.
+    sensors : path or DataFrame, optional
+        Each channel's accuracy. By default the model's own, or what is usual for the channel's kind.
+    tables : mapping, optional
+        From "voltages", "devices", "lines", "suspects" or "steps" to a .csv, .csv.gz or .parquet file.
+    report : path, optional
+        An HTML page to write.
+    limits : (float, float)
+        The lowest and highest acceptable voltage, per unit.
+    layout : Layout, optional
+        How to read tables whose units, times or columns are not the usual ones.
+    device : str, optional
+        Where a network that is given by its folder runs: cpu, cuda or cuda:N. By default CUDA where it works.
+    force : bool
+        Replace outputs that exist. An input is never replaced.
+    progress : callable
+        Called as progress(task, done, total).
+
+    Returns
+    -------
+    dict
+        The summary, of plain values. docs/results.md lists its keys.
+
+    Raises
+    ------
+    InputError
+        If an input cannot be used, an output exists or is an input, or the model does not give a table.
+    OSError
+        If an output cannot be written, as on a full disk.
     """
-    tables, bounds = tables or {}, Limits(*limits)
+    tables = tables or {}
+    bounds = Limits(*limits)
     inputs = _inputs(feeder_or_model, readings, sensors)
-    files.check_outputs([*tables.values(), *([report] if report else [])], inputs, force)
+    outputs = list(tables.values())
+    if report:
+        outputs.append(report)
+    files.check_outputs(outputs, inputs, force)
     for table, out in tables.items():
         require_table(table)
         files.check_format(out)
@@ -48,23 +86,22 @@ def estimate_to_files(
     history = History(tally) if report else None
     with ExitStack() as publishing, ExitStack() as writing:
         page = publishing.enter_context(staging.staged_file(report, force)) if report else None
-        appends = {
-            table: writing.enter_context(
-                files.appending(publishing.enter_context(staging.staged_file(out, force)), out)
-            )
-            for table, out in tables.items()
-        }
-        size = max(
-            64, chunk_steps(model.feeder) // 256 * 64
-        )  # a quarter, since the tables are several times its size
-        progress("estimating", done := 0, len(given))
+        appends = {}
+        for table, out in tables.items():
+            partial = publishing.enter_context(staging.staged_file(out, force))
+            appends[table] = writing.enter_context(files.appending(partial, out))
+        # A quarter of the usual chunk, since the tables are several times its size.
+        size = max(64, chunk_steps(model.feeder) // 256 * 64)
+        done = 0
+        progress("estimating", done, len(given))
         for estimate in model.chunks(given, size):
             for table, append in appends.items():
                 append(TABLES[table](estimate))
             tally.add(estimate)
             if history:
                 history.add(estimate)
-            progress("estimating", done := done + len(estimate.time), len(given))
+            done += len(estimate.time)
+            progress("estimating", done, len(given))
         summary = tally.summary(model.kind)
         if history and page:
             from pydsse.outputs.reports import estimates

@@ -16,7 +16,8 @@ from pydsse.outputs.tables import Rows
 from pydsse.storage import staging
 
 Append = Callable[[Rows], None]
-_PARQUET, _CSV = (".parquet", ".pq"), (".csv", ".csv.gz")
+_PARQUET = (".parquet", ".pq")
+_CSV = (".csv", ".csv.gz")
 _CSV_ROWS_AT_ONCE = 1 << 16
 
 

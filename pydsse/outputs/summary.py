@@ -14,32 +14,42 @@ from pydsse.outputs.voltage_limits import Limits, Points
 Summary = dict[str, Any]  # plain values; docs/results.md lists the keys
 LISTED = 100  # nodes, meters or steps in a summary's lists
 AT_RISK = 0.05  # the probability from which a node inside the limits is named
-SUSPECT_SHARE, SUSPECT_SIGMAS = 0.01, 6  # below these, a sound meter is flagged by chance
+# Below these, a sound meter is flagged by chance.
+SUSPECT_SHARE = 0.01
+SUSPECT_SIGMAS = 6
 _A = np.exp(2j * np.pi / 3)
 
 
-class _Least:
+class _RunningMinimum:
     """Each column's least value so far, and its step."""
 
     def __init__(self, columns: int) -> None:
-        self.value, self.step = np.full(columns, np.inf), np.zeros(columns, int)
+        self.value = np.full(columns, np.inf)
+        self.step = np.zeros(columns, int)
 
     def add(self, values: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the rows and columns of the new records."""
         columns = np.flatnonzero(np.fmin.reduce(values, axis=0) < self.value)
         rows = np.nanargmin(values[:, columns], axis=0)
-        self.value[columns], self.step[columns] = values[rows, columns], steps[rows]
+        self.value[columns] = values[rows, columns]
+        self.step[columns] = steps[rows]
         return rows, columns
 
 
 class Tally:
     def __init__(self, readings: Readings, limits: Limits) -> None:
-        self.readings, self.limits, self.feeder = readings, limits, readings.sensors.channels.feeder
+        self.readings = readings
+        self.limits = limits
+        self.feeder = readings.sensors.channels.feeder
         self.points = Points(self.feeder)
         count = len(self.points.names)
-        self.code, self._done = np.zeros(len(readings), np.int8), 0
-        self._lowest, self._highest, self._least_z = _Least(count), _Least(count), _Least(count)
-        self._far_z, self._outside = np.full(count, np.inf), np.zeros(count, int)
+        self.code = np.zeros(len(readings), np.int8)
+        self._done = 0
+        self._lowest = _RunningMinimum(count)
+        self._highest = _RunningMinimum(count)
+        self._least_z = _RunningMinimum(count)
+        self._far_z = np.full(count, np.inf)
+        self._outside = np.zeros(count, int)
         self._steps_outside = 0
         self._flagged: np.ndarray | None = None
         self._worst_sigmas = np.zeros(len(readings.sensors.channels))
@@ -50,12 +60,14 @@ class Tally:
             bus for bus in self.feeder.buses.names if all(f"{bus}.{k}" in phase for k in (1, 2, 3))
         ]
         self._phases = np.array([[phase[f"{bus}.{k}"] for bus in self._buses] for k in (1, 2, 3)], int)
-        self._unbalance = _Least(len(self._buses))
+        self._unbalance = _RunningMinimum(len(self._buses))
 
     def add(self, estimate: Estimate) -> None:
         steps = np.arange(self._done, self._done + len(estimate.time))
-        self.code[steps], self._done = estimate.code, steps[-1] + 1
-        per_unit, sigma = self.points.per_unit(estimate.voltages), self.points.sigma(estimate)
+        self.code[steps] = estimate.code
+        self._done = steps[-1] + 1
+        per_unit = self.points.per_unit(estimate.voltages)
+        sigma = self.points.sigma(estimate)
         margin = self.limits.margin(per_unit)
         self._lowest.add(per_unit, steps)
         self._highest.add(-per_unit, steps)
@@ -69,10 +81,12 @@ class Tally:
             self._far_z[columns] = (width - margin[rows, columns]) / sigma[rows, columns]
 
         a, b, c = (estimate.voltages[:, nodes] for nodes in self._phases)
-        forward, backward = np.abs(a + _A * b + _A**2 * c), np.abs(a + _A**2 * b + _A * c)
-        self._unbalance.add(
-            -np.minimum(forward, backward) / np.maximum(np.maximum(forward, backward), 1e-9), steps
-        )
+        positive_sequence = np.abs(a + _A * b + _A**2 * c)
+        negative_sequence = np.abs(a + _A**2 * b + _A * c)
+        # A bus that is wired in the other rotation has them swapped.
+        smaller = np.minimum(positive_sequence, negative_sequence)
+        larger = np.maximum(positive_sequence, negative_sequence)
+        self._unbalance.add(-smaller / np.maximum(larger, 1e-9), steps)
 
         if estimate.suspects is not None:
             channel = self.channel_of(estimate.suspects)
@@ -101,7 +115,8 @@ class Tally:
         return self.lowest - self.limits.low <= self.limits.high - self.highest
 
     def summary(self, model: str) -> Summary:
-        channels, present = self.readings.sensors.channels, (~np.isnan(self.readings.values)).sum(axis=0)
+        channels = self.readings.sensors.channels
+        present = (~np.isnan(self.readings.values)).sum(axis=0)
         failed = np.flatnonzero(self.code == FAILED)
         return {
             "feeder": self.feeder.name,
@@ -128,22 +143,23 @@ class Tally:
     def _time(self, step: int) -> str:
         return self.readings.time[step].isoformat(" ")
 
-    def _record(self, least: _Least, names: Sequence[str], place: str, figure: str) -> Summary | None:
+    def _record(
+        self, least: _RunningMinimum, names: Sequence[str], place: str, figure: str
+    ) -> Summary | None:
         if not np.isfinite(least.value).any():
             return None
         k = int(least.value.argmin())
         return {place: names[k], figure: abs(float(least.value[k])), "time": self._time(int(least.step[k]))}
 
     def _violations(self) -> Summary:
-        worst, step = self.worst, np.where(self.is_low, self._lowest.step, self._highest.step)
+        worst = self.worst
+        step = np.where(self.is_low, self._lowest.step, self._highest.step)
         tails = zip(self._least_z.value.tolist(), self._far_z.tolist(), strict=True)
         probability = np.array(
             [(math.erfc(near / 2**0.5) + math.erfc(far / 2**0.5)) / 2 for near, far in tails]
         )
-        outside, at_risk = (
-            np.flatnonzero(self._outside),
-            np.flatnonzero((probability >= AT_RISK) & (self._outside == 0)),
-        )
+        outside = np.flatnonzero(self._outside)
+        at_risk = np.flatnonzero((probability >= AT_RISK) & (self._outside == 0))
 
         def listed(points: np.ndarray, rank: np.ndarray) -> list[Summary]:
             return [

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydsse.errors import some_of
 from pydsse.outputs.summary import AT_RISK, Summary
 
 _SCORES = {
@@ -39,7 +38,7 @@ class Fact:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def when(time: str) -> str:
@@ -55,14 +54,17 @@ def scope(summary: Summary) -> str:
 
 
 def facts(summary: Summary) -> list[Fact]:
-    found, (low, high), statuses = [], summary["limits"], summary["statuses"]
+    found = []
+    low, high = summary["limits"]
+    statuses = summary["statuses"]
     for side in ("lowest", "highest"):
         if record := summary[side]:
-            where, outside = f"at {record['node']}, {when(record['time'])}", not low <= record["v_pu"] <= high
+            where = f"at {record['node']}, {when(record['time'])}"
+            outside = not low <= record["v_pu"] <= high
             found.append(Fact(f"{side.title()} voltage", f"{record['v_pu']:.4f} pu", where, outside))
     if summary["lowest"]:
         count = summary["nodes_outside"]
-        often = f"in {summary['steps_outside']:,} of {counted(summary['steps'], 'step')}" * bool(count)
+        often = f"in {summary['steps_outside']:,} of {counted(summary['steps'], 'step')}" if count else ""
         found.append(Fact(f"Outside {low:g} to {high:g} pu", counted(count, "node"), often, count > 0))
     if record := summary["unbalance"]:
         found.append(
@@ -71,18 +73,18 @@ def facts(summary: Summary) -> list[Fact]:
     if (count := summary["suspect_readings"]) is None:
         found.append(Fact("Suspect readings", "not checked", "(a network does not test them)"))
     else:
-        where = f"({counted(summary['suspect_channels'], 'suspect meter')})" * bool(count)
+        where = f"({counted(summary['suspect_channels'], 'suspect meter')})" if count else ""
         found.append(Fact("Suspect readings", f"{count:,}", where))
-    details = [
-        f"first at {some_of(map(when, summary['failed_times'][:1]))}" * bool(statuses["failed"]),
-        f"{statuses['poor-fit']:,} fit poorly" * bool(statuses["poor-fit"]),
-        f"{statuses['no-readings']:,} had no readings" * bool(statuses["no-readings"]),
-    ]
-    detail = "; ".join(filter(None, details))
-    return [
-        *found,
-        Fact("Failed snapshots", f"{statuses['failed']:,}", detail and f"({detail})", statuses["failed"] > 0),
-    ]
+    details = []
+    if statuses["failed"]:
+        details.append(f"first at {when(summary['failed_times'][0])}")
+    if statuses["poor-fit"]:
+        details.append(f"{statuses['poor-fit']:,} fit poorly")
+    if statuses["no-readings"]:
+        details.append(f"{statuses['no-readings']:,} had no readings")
+    detail = f"({'; '.join(details)})" if details else ""
+    found.append(Fact("Failed snapshots", f"{statuses['failed']:,}", detail, statuses["failed"] > 0))
+    return found
 
 
 def findings(summary: Summary) -> list[Table]:

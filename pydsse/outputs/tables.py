@@ -40,7 +40,8 @@ class Rows:
 
 
 def _grid(time: pd.DatetimeIndex, column: str, names: Sequence[str], **figures: np.ndarray | None) -> Rows:
-    step, place = np.arange(len(time), dtype=np.int32), np.arange(len(names), dtype=np.int32)
+    step = np.arange(len(time), dtype=np.int32)
+    place = np.arange(len(names), dtype=np.int32)
     return Rows(time, step.repeat(len(names)), {column: (names, np.tile(place, len(time)))}, figures)
 
 
@@ -61,14 +62,16 @@ def _voltages(estimate: Estimate) -> Rows:
 def _devices(estimate: Estimate) -> Rows:
     if estimate.power is None:
         raise InputError("a network estimates no device powers; use the feeder, or a wls or bayes model")
-    power, sigmas = estimate.power, {"p_sigma": estimate.p_sigma, "q_sigma": estimate.q_sigma}
+    power = estimate.power
+    sigmas = {"p_sigma": estimate.p_sigma, "q_sigma": estimate.q_sigma}
     return _grid(estimate.time, "device", estimate.devices, p=power.real, q=power.imag, **sigmas)
 
 
 def _lines(estimate: Estimate) -> Rows:
     terminals = estimate.feeder.terminals
     current = Product(terminals.current, estimate.feeder.state)(estimate.voltages, estimate.state)
-    kva, amperes = estimate.voltages[:, terminals.node] * current.conj() / 1000, np.abs(current)
+    kva = estimate.voltages[:, terminals.node] * current.conj() / 1000
+    amperes = np.abs(current)
     return _grid(
         estimate.time,
         "terminal",
@@ -114,6 +117,23 @@ def require_table(table: str) -> None:
 
 
 def to_frame(estimate: Estimate, table: str = "voltages") -> pd.DataFrame:
-    """One of the tables that `pydsse estimate` writes: voltages, devices, lines, suspects or steps."""
+    """An estimate as one of the long tables that `pydsse estimate` writes.
+
+    Parameters
+    ----------
+    estimate : Estimate
+    table : str
+        "voltages", "devices", "lines", "suspects" or "steps". docs/results.md lists their columns.
+
+    Returns
+    -------
+    DataFrame
+        A row for each step and place.
+
+    Raises
+    ------
+    InputError
+        For an unknown table, or one that the model does not give: a network has no devices or suspects.
+    """
     require_table(table)
     return TABLES[table](estimate).arrow().to_pandas()

@@ -15,12 +15,13 @@ from pydsse.storage import staging
 from pydsse.tables.sensor_file import sigma_texts
 
 
-def write_starters(
+def write_templates(
     feeder: Feeder, sensors: staging.PathLike | None, readings: staging.PathLike | None, force: bool = False
 ) -> None:
     """The readings have one row, the base case, which shows each channel's unit and sign."""
     channels = _usual_channels(feeder)
-    sigmas, values = sigma_texts(default_sensors(channels)), measure(channels, base_case(feeder))[0]
+    sigmas = sigma_texts(default_sensors(channels))
+    values = measure(channels, base_case(feeder))[0]
     listed = [(name, sigma, "", "") for name, sigma in zip(channels.names, sigmas, strict=True)]
     wanted = (
         (sensors, [("channel", "sigma", "meter", "scale"), *listed]),
@@ -32,15 +33,15 @@ def write_starters(
         for out, rows in tables:
             if not str(out).lower().endswith(".csv"):
                 raise InputError(f"the name {out} must end in .csv")
-            with publishing.enter_context(staging.staged_file(out, force)).open(
-                "w", newline="", encoding="utf-8"
-            ) as file:
+            partial = publishing.enter_context(staging.staged_file(out, force))
+            with partial.open("w", newline="", encoding="utf-8") as file:
                 csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 def _usual_channels(feeder: Feeder) -> Channels:
     """P and Q at the source and every device, the voltages there, and the controls."""
-    points, ports = Points(feeder), set(feeder.ports.tolist())
+    points = Points(feeder)
+    ports = set(feeder.ports.tolist())
     devices = [name for name, live in zip(feeder.devices, feeder.live_devices, strict=True) if live]
     places = [*(feeder.nodes[k] for k in feeder.source_nodes), *devices]
     names = [

@@ -31,10 +31,8 @@ class Points:
     """Named like the places of v: channels. Neutrals and dead nodes are left out."""
 
     def __init__(self, feeder: Feeder) -> None:
-        self._grounded, self._pairs = (
-            np.flatnonzero(feeder.phase_nodes & ~feeder.floating),
-            feeder.floating_pairs,
-        )
+        self._grounded = np.flatnonzero(feeder.phase_nodes & ~feeder.floating)
+        self._pairs = feeder.floating_pairs
         self.node = np.concatenate([self._grounded, self._pairs[:, 0]])
         self.bus = feeder.buses.of_node[self.node]
         self.base_volts = feeder.base_volts[self.node]

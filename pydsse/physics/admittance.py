@@ -25,9 +25,12 @@ class Pattern:
     _alive: ClassVar["weakref.WeakValueDictionary[int, Pattern]"] = weakref.WeakValueDictionary()
 
     def __init__(self, matrix: SwitchedMatrix, base_state: np.ndarray) -> None:
-        self.matrix, self.base_state = matrix, base_state
+        self.matrix = matrix
+        self.base_state = base_state
         self.native = extension.Matrix(sparse_table(matrix, base_state))
-        self.nodes, self.entries, self.controls = matrix.shape[0], len(matrix.value), len(base_state)
+        self.nodes = matrix.shape[0]
+        self.entries = len(matrix.value)
+        self.controls = len(base_state)
         self.handle = next(self._handles)
         self._alive[self.handle] = self
 
@@ -43,10 +46,23 @@ class Pattern:
 
 
 class Admittance:
-    """Y in siemens, from any square SciPy sparse matrix, or from a feeder so that it follows `state=`.
+    """The nodal admittance matrix Y, for `current_residual` and `current_loss`.
 
-    `values` is a complex tensor of the entries at `rows` and `columns`, in sorted CSR order.
-    Set `values.requires_grad` to learn them, or compute them and call `with_values`.
+    Parameters
+    ----------
+    matrix : Feeder or SciPy sparse matrix
+        Square, in siemens; it is copied. Only a feeder's Y can follow `state=`.
+
+    Attributes
+    ----------
+    values : complex tensor
+        The entries at `rows` and `columns`, in sorted CSR order. Set `values.requires_grad` to learn
+        them, or compute them and call `with_values`.
+
+    Raises
+    ------
+    InputError
+        If the matrix is not sparse, not square or malformed, or holds a NaN or an infinity.
     """
 
     def __init__(self, matrix: Any) -> None:

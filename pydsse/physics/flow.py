@@ -13,17 +13,38 @@ from pydsse.physics.solver import TOLERANCE, Solver, as_numbers
 def power_flow(
     feeder: Feeder, power: Any, *, source: Any = None, state: Any = None, tolerance: float = TOLERANCE
 ) -> Any:
-    """Volts (..., nodes) for kVA set points (..., devices), consumption positive.
+    """Solves the feeder for a batch of snapshots.
 
-    `source` (...) multiplies the script's source voltage, and `state` is (..., controls). Any tensor
-    among them gives a tensor, differentiable in `power` and `source`; otherwise the result is a NumPy array.
-    Raises ConvergenceError, which keeps the other results, if some snapshots have no solution.
+    Parameters
+    ----------
+    feeder : Feeder
+    power : array or tensor (..., devices)
+        Complex kVA set points, with consumption positive.
+    source : number, array or tensor (...), optional
+        Multiplies the script's source voltage.
+    state : array or tensor (..., controls), optional
+        Tap ratios and statuses. By default the base case's. No control moves by itself.
+    tolerance : float
+        The last step of the iteration, per unit.
+
+    Returns
+    -------
+    array or tensor (..., nodes)
+        Complex volts. If any argument is a tensor, so is this, and it is differentiable in `power` and `source`.
+
+    Raises
+    ------
+    ConvergenceError
+        If some snapshots have no solution. It names them, and holds the others' voltages.
+    InputError
+        For a wrong shape or type, or a feeder with an element that the power flow does not model.
     """
     if not isinstance(feeder, Feeder):
         raise OperandTypeError(f"feeder must come from pydsse.load_feeder, not be a {type(feeder).__name__}")
     if not 0 < tolerance < 1:
         raise InputError(f"the tolerance is per unit, between 0 and 1, not {tolerance}")
-    solver, torch = Solver.of(feeder), sys.modules.get("torch")
+    solver = Solver.of(feeder)
+    torch = sys.modules.get("torch")
     voltages: Any
     if torch and any(isinstance(given, torch.Tensor) for given in (power, source, state)):
         from pydsse.physics.flow_layer import solve_tensors
@@ -33,7 +54,8 @@ def power_flow(
     else:
         power = as_numbers("power", power)
         solution = solver.solve(power, source, state, tolerance)
-        voltages, converged = solution.voltages.reshape(*power.shape[:-1], solver.nodes), solution.converged
+        voltages = solution.voltages.reshape(*power.shape[:-1], solver.nodes)
+        converged = solution.converged
     if not converged.all():
         raise ConvergenceError(np.flatnonzero(~converged).tolist(), voltages)
     return voltages

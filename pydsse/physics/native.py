@@ -57,7 +57,8 @@ class Product:
     def __init__(self, matrix: SwitchedMatrix, base_state: np.ndarray) -> None:
         self._native = extension.Matrix(sparse_table(matrix, base_state))
         self._values = np.ascontiguousarray(matrix.value, np.complex128)
-        self._shape, self._controls = matrix.shape, len(base_state)
+        self._shape = matrix.shape
+        self._controls = len(base_state)
 
     def __call__(self, x: np.ndarray, state: np.ndarray) -> np.ndarray:
         """(steps, columns) and (steps, controls) to (steps, rows)."""

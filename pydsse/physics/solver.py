@@ -30,7 +30,8 @@ class Solver:
 
     def __init__(self, feeder: Feeder, root: int = -1) -> None:
         """With a `root` bus, nodes are eliminated strictly from the far ends towards it."""
-        branches, sources = feeder.branches, feeder.sources
+        branches = feeder.branches
+        sources = feeder.sources
         self.nodes = len(feeder.nodes)
         self.devices = len(feeder.devices)
         self.ports = len(feeder.ports)

@@ -18,7 +18,7 @@ from pydsse.simulation import scenarios
 from pydsse.simulation.dataset import Dataset, DatasetWriter, bytes_a_step
 from pydsse.simulation.meter_plans import plan_sensors
 from pydsse.simulation.stepping import Simulation
-from pydsse.simulation.synthetic import Wander
+from pydsse.simulation.synthetic import Autoregression
 from pydsse.storage import staging
 from pydsse.tables.cells import Source
 from pydsse.tables.layout import Layout
@@ -46,29 +46,74 @@ def generate(
     force: bool = False,
     progress: Progress = silent,
 ) -> Dataset:
-    """A series has live controls and a wandering source by default, and uniform draws have neither."""
+    """Simulates a feeder, and stores its readings beside the true states.
+
+    Parameters
+    ----------
+    feeder : Feeder or path
+        A feeder, an OpenDSS script or a built-in name.
+    scenario : str
+        "profiles" for a time series, or "uniform" for independent draws.
+    steps : int, optional
+        By default 3,580 of a series, fewer if its shapes or profiles are shorter, or 10,000 draws.
+    start : int
+        The first step of the shapes, the profiles or the year.
+    profiles : path or DataFrame, optional
+        The devices' powers. By default the feeder's own shapes, or else made-up ones.
+    layout : Layout, optional
+        How to read the profiles.
+    pv : float
+        Rooftop PV, as a share of the nominal load.
+    sensors : str, path or DataFrame
+        "hybrid", "injections", or a table of channels and their sigmas.
+    controls : str, optional
+        "live" taps and capacitors move, and "frozen" ones do not. By default live in a series.
+    source_drift : float, optional
+        The source voltage's standard deviation, per unit. By default 0.003 in a series, and 0 in draws.
+    missing : float
+        The share of the readings to leave out.
+    gaps : str
+        How: each "reading" alone, a "meter"'s together, or a meter in an "outage".
+    seed : int
+        The same seed gives the same data.
+    out : path, optional
+        The dataset's folder. By default the next free name under datasets/.
+    force : bool
+        Replace the dataset in `out`.
+    progress : callable
+        Called as progress(task, done, total).
+
+    Returns
+    -------
+    Dataset
+
+    Raises
+    ------
+    InputError
+        If the feeder, a table or an option cannot be used, `out` exists, the disk is too small,
+        or a step has no solution. Nothing is then stored.
+    """
     is_series = scenario == "profiles"
     controls = controls or ("live" if is_series else "frozen")
-    source_drift = SOURCE_DRIFT * is_series if source_drift is None else source_drift
+    if source_drift is None:
+        source_drift = SOURCE_DRIFT if is_series else 0.0
     check_gaps(missing, gaps)
-    for wrong, message in (
-        (scenario not in ("profiles", "uniform"), f"the scenario is profiles or uniform, not {scenario!r}"),
-        (controls not in ("live", "frozen"), f"the controls are live or frozen, not {controls!r}"),
-        (steps is not None and steps < 1, f"steps must be at least 1, not {steps}"),
-        (not 0 <= start <= limits.STEPS, f"start must be between 0 and {limits.STEPS:,}, not {start}"),
-        (seed < 0, f"the seed must not be negative, but it is {seed}"),
-        (
-            not 0 <= source_drift <= 0.1,
-            f"the source drift is a share up to 0.1, such as 0.01, not {source_drift:g}",
-        ),
-        (not 0 <= pv <= 10, f"pv is a share of the nominal load up to 10, such as 0.8, not {pv:g}"),
-        (
-            not is_series and (profiles is not None or pv or start),
-            "uniform draws take no profiles, pv or start",
-        ),
-    ):
-        if wrong:
-            raise InputError(message)
+    if scenario not in ("profiles", "uniform"):
+        raise InputError(f"the scenario is profiles or uniform, not {scenario!r}")
+    if controls not in ("live", "frozen"):
+        raise InputError(f"the controls are live or frozen, not {controls!r}")
+    if steps is not None and steps < 1:
+        raise InputError(f"steps must be at least 1, not {steps}")
+    if not 0 <= start <= limits.STEPS:
+        raise InputError(f"start must be between 0 and {limits.STEPS:,}, not {start}")
+    if seed < 0:
+        raise InputError(f"the seed must not be negative, but it is {seed}")
+    if not 0 <= source_drift <= 0.1:
+        raise InputError(f"the source drift is a share up to 0.1, such as 0.01, not {source_drift:g}")
+    if not 0 <= pv <= 10:
+        raise InputError(f"pv is a share of the nominal load up to 10, such as 0.8, not {pv:g}")
+    if not is_series and (profiles is not None or pv or start):
+        raise InputError("uniform draws take no profiles, pv or start")
     limits.require(steps or 0, limits.STEPS, "steps")
     staging.check_folder_is_free("dataset", out, force)
     if out is not None:
@@ -78,37 +123,37 @@ def generate(
         raise InputError(f"{feeder.name} has no loads, generators, PV or storage to vary")
 
     for_power, for_source, for_noise, for_gaps = np.random.default_rng(seed).spawn(4)
-    meters = plan_sensors(feeder, sensors, with_states=controls == "live")
-    feeder = meters.channels.feeder  # with the further controls that the sensors report
+    planned_sensors = plan_sensors(feeder, sensors, with_states=controls == "live")
+    feeder = planned_sensors.channels.feeder  # with the further controls that the sensors report
     plan = (
         scenarios.series(feeder, steps, start, profiles, layout, pv, for_power)
         if is_series
         else scenarios.uniform(feeder, steps, for_power)
     )
-    steps, size = len(plan.time), bytes_a_step(feeder, meters)
-    chunk = int(np.clip((128 << 20) // size, 16, 2048)) // 16 * 16
+    steps = len(plan.time)
+    step_bytes = bytes_a_step(feeder, planned_sensors)
+    chunk = int(np.clip((128 << 20) // step_bytes, 16, 2048)) // 16 * 16
 
     def readings_of(part: slice, clean: np.ndarray) -> Readings:
-        if meters.channels.is_energy.any():
-            clean[:, meters.channels.is_energy] *= plan.hours
-        values = with_noise(clean, meters, for_noise)
+        if planned_sensors.channels.is_energy.any():
+            clean[:, planned_sensors.channels.is_energy] *= plan.hours
+        values = with_noise(clean, planned_sensors, for_noise)
         if missing:
-            values[draw_gaps(meters.channels, (len(values),), missing, gaps, for_gaps)] = np.nan
-        return Readings.of_snapshots(plan.time[part], values, meters)
+            values[draw_gaps(planned_sensors.channels, (len(values),), missing, gaps, for_gaps)] = np.nan
+        return Readings.of_snapshots(plan.time[part], values, planned_sensors)
 
     with staging.staged_folder("dataset", out, feeder.name, force) as staged:
-        if steps * size > (free := shutil.disk_usage(staged.path).free):
+        if steps * step_bytes > (free := shutil.disk_usage(staged.path).free):
             raise InputError(
-                f"{steps:,} steps need {steps * size / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free"
+                f"{steps:,} steps need {steps * step_bytes / 1e9:,.1f} GB, and the disk has {free / 1e9:,.1f} GB free"
             )
-        drift = (
-            Wander(1, is_series * DRIFT_MEMORY_HOURS / plan.hours, for_source)(steps)[:, 0]
-            if source_drift
-            else np.zeros(steps)
-        )
+        drift = np.zeros(steps)
+        if source_drift:
+            memory_steps = DRIFT_MEMORY_HOURS / plan.hours if is_series else 0.0
+            drift = Autoregression(1, memory_steps, for_source)(steps)[:, 0]
         with (
             Simulation(feeder, controls == "live") as simulation,
-            DatasetWriter(staged.path, feeder, meters, steps) as writer,
+            DatasetWriter(staged.path, feeder, planned_sensors, steps) as writer,
         ):
             for first in range(0, steps, chunk):
                 part = slice(first, min(first + chunk, steps))
@@ -117,24 +162,23 @@ def generate(
                     1 + source_drift * drift[part],
                     lambda done: progress("solving", done, steps),
                 )
-                writer.append(snapshots, readings_of(part, measure(meters.channels, snapshots)))
+                writer.append(snapshots, readings_of(part, measure(planned_sensors.channels, snapshots)))
             facts = {
                 "scenario": scenario,
                 "origin": plan.origin,
                 "steps": steps,
                 "start": start,
                 "hours": plan.hours,
-            }
-            facts |= {
                 "controls": controls,
                 "source_drift": source_drift,
                 "pv": pv,
                 "missing": missing,
                 "gaps": gaps,
+                "seed": seed,
+                "solver": simulation.solver,
+                "nudged_steps": simulation.nudged,
             }
-            writer.finish(
-                facts | {"seed": seed, "solver": simulation.solver, "nudged_steps": simulation.nudged}
-            )
+            writer.finish(facts)
     if simulation.nudged:
         warnings.warn(
             f"{simulation.nudged} steps did not converge until their loads were moved by up to 0.5%",

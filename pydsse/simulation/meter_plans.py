@@ -27,7 +27,9 @@ def plan_sensors(
     names = (
         _hybrid(feeder) if plan == "hybrid" else [f"{part}:{node}" for part in "pq" for node in feeder.nodes]
     )
-    sensors = default_sensors(parse_channels(feeder, [*names, *feeder.controls * with_states]))
+    if with_states:
+        names += feeder.controls
+    sensors = default_sensors(parse_channels(feeder, names))
     return sensors if plan == "hybrid" else sensors.with_power_noise(0)
 
 
@@ -44,7 +46,8 @@ def _hybrid(feeder: Feeder) -> list[str]:
         partners = [k for k in (int(number) % 3 + 1, (int(number) + 1) % 3 + 1) if f"{bus}.{k}" in nodes]
         return f"{bus}.{number}.{partners[0]}" if feeder.floating[node] and partners else feeder.nodes[node]
 
-    nodes, head = set(feeder.nodes), feeder.source_nodes.tolist()
+    nodes = set(feeder.nodes)
+    head = feeder.source_nodes.tolist()
     loads = some(np.flatnonzero(feeder.loads & feeder.live_devices), 0.85, 1)
     devices = [feeder.devices[k] for k in (*loads, *np.flatnonzero(~feeder.loads & feeder.live_devices))]
     served = np.setdiff1d(feeder.ports[feeder.phase_nodes[feeder.ports]], head)

@@ -16,7 +16,9 @@ from pydsse.tables.layout import Layout
 from pydsse.tables.plausibility import check_plausible
 from pydsse.tables.reader import read_readings
 
-SERIES_STEPS, UNIFORM_STEPS = 3580, 10_000  # the two papers' sizes
+# The two papers' sizes.
+SERIES_STEPS = 3580
+UNIFORM_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -30,12 +32,12 @@ class Scenario:
 def uniform(feeder: Feeder, steps: int | None, random: np.random.Generator) -> Scenario:
     """Each load's P and Q are scaled independently in [0.8, 1.2]."""
     nominal = feeder.nominal_power.view(np.float64)
-    reach = 0.2 * nominal * feeder.loads.repeat(2)
+    half_range = 0.2 * nominal * feeder.loads.repeat(2)
 
     def power(part: slice) -> np.ndarray:
         draws = random.random((part.stop - part.start, len(nominal)))
-        draws *= 2 * reach
-        draws += nominal - reach
+        draws *= 2 * half_range
+        draws += nominal - half_range
         return draws.view(np.complex128)
 
     return Scenario("uniform draws", _calendar(0, steps or UNIFORM_STEPS, 0.25), 0.25, power)
@@ -56,19 +58,20 @@ def series(
     else:
         given, follows = _from_shapes(feeder, steps, start)
     is_pv = np.array([name.startswith("pvsystem.") for name in feeder.devices], dtype=bool)
-    made_up = (
-        feeder.loads & ~follows[feeder.loads].any()
-    )  # beside shaped loads, OpenDSS keeps the others constant
+    # Beside shaped loads, OpenDSS keeps the others constant.
+    made_up = feeder.loads & ~follows[feeder.loads].any()
     for_loads, for_sun = random.spawn(2)
-    customers, sun = Customers(feeder, given.hours, for_loads), Sun(feeder, given.hours, for_sun)
-    has_roof = feeder.loads & (
-        np.random.default_rng(0).permutation(len(is_pv)) % 2 == 0 if feeder.loads.sum() > 3 else True
-    )
+    customers = Customers(feeder, given.hours, for_loads)
+    sun = Sun(feeder, given.hours, for_sun)
+    has_roof = feeder.loads
+    if feeder.loads.sum() > 3:
+        has_roof = has_roof & (np.random.default_rng(0).permutation(len(is_pv)) % 2 == 0)
     roofs = has_roof * np.maximum(feeder.nominal_power.real, 0)
     roofs *= pv * feeder.nominal_power.real[feeder.loads].sum() / (roofs.sum() or 1)
 
     def power(part: slice) -> np.ndarray:
-        set_points, times = given.power(part), given.time[part].tz_localize(None).to_numpy()
+        set_points = given.power(part)
+        times = given.time[part].tz_localize(None).to_numpy()
         if made_up.any():
             p, q = customers(times)
             np.multiply(set_points.real, p, out=set_points.real, where=made_up)
@@ -122,10 +125,11 @@ def _from_table(
     feeder: Feeder, steps: int | None, start: int, source: Source, layout: Layout | None
 ) -> tuple[Scenario, np.ndarray]:
     table = read_readings(source, feeder, layout=layout)
-    channels, available = table.sensors.channels, len(table) - start
-    if (strangers := channels.place != "device").any():
+    channels = table.sensors.channels
+    available = len(table) - start
+    if (not_of_devices := channels.place != "device").any():
         raise InputError(
-            f"profiles give p: and q: of devices, such as p:{feeder.devices[0]}, not {some_of(channels[strangers].names)}"
+            f"profiles give p: and q: of devices, such as p:{feeder.devices[0]}, not {some_of(channels[not_of_devices].names)}"
         )
     if len(set(channels.keys)) < len(channels):
         raise InputError("the profiles give both the power and the energy of one device")
@@ -149,10 +153,11 @@ def _from_table(
             stacklevel=2,
         )
     nominal = feeder.nominal_power[channels.index[p]]
-    peak, rated = np.abs(table.values[:, p]).sum(axis=1).max(), np.abs(feeder.nominal_power).sum()
+    peak = np.abs(table.values[:, p]).sum(axis=1).max()
+    rated = np.abs(feeder.nominal_power).sum()
     if peak > 10 * rated:
         warnings.warn(
-            f"the profiles reach {peak:,.0f} kW on a feeder of {rated:,.0f} kVA; check that their unit is kW",
+            f"the profiles half_range {peak:,.0f} kW on a feeder of {rated:,.0f} kVA; check that their unit is kW",
             PydsseWarning,
             stacklevel=2,
         )

@@ -16,18 +16,19 @@ _CLASSES = {
 }
 
 
-class Wander:
+class Autoregression:
     """Unit-variance AR(1) series that carry on from one call to the next."""
 
     def __init__(self, count: int, memory_steps: float, random: np.random.Generator) -> None:
-        self._keep, self._random = np.exp(-1 / memory_steps) if memory_steps else 0.0, random
+        self._correlation = np.exp(-1 / memory_steps) if memory_steps else 0.0
+        self._random = random
         self._last = random.standard_normal(count)
 
     def __call__(self, steps: int) -> np.ndarray:
         series = self._random.standard_normal((steps, len(self._last)))
-        series *= np.sqrt(1 - self._keep**2)
+        series *= np.sqrt(1 - self._correlation**2)
         for row in series:
-            row += self._keep * self._last
+            row += self._correlation * self._last
             self._last = row
         self._last = self._last.copy()
         return series
@@ -44,7 +45,9 @@ class Customers:
     """Each load's P and Q as a share of its nominal power. Who the customers are does not depend on the seed."""
 
     def __init__(self, feeder: Feeder, hours: float, random: np.random.Generator) -> None:
-        count, kilowatts, who = len(feeder.devices), np.abs(feeder.nominal_power), np.random.default_rng(0)
+        count = len(feeder.devices)
+        kilowatts = np.abs(feeder.nominal_power)
+        who = np.random.default_rng(0)
         business = who.random(count) < np.where(
             np.bincount(feeder.branches.device, minlength=count) > 1, 0.8, 0.2
         )
@@ -53,16 +56,16 @@ class Customers:
         self._weather_gain = who.uniform(0.4, 1.6, count)
         spread = np.array([figures[-1] for figures in _CLASSES.values()])[self._class]
         self._spread = spread * np.clip(kilowatts / 10, 0.5, 50) ** -0.3  # large loads pool many customers
-        self._weather, self._habit = Wander(1, 60 / hours, random), Wander(count, 30 / hours, random)
-        self._activity, self._power_factor = (
-            Wander(count, 0.8 / hours, random),
-            Wander(count, 3 / hours, random),
-        )
+        self._weather = Autoregression(1, 60 / hours, random)
+        self._habit = Autoregression(count, 30 / hours, random)
+        self._activity = Autoregression(count, 0.8 / hours, random)
+        self._power_factor = Autoregression(count, 3 / hours, random)
 
     def __call__(self, times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         hour, weekend, season = (each[:, None] for each in _clock(times))
         celsius = 12 + 11 * season + 4 * np.cos(2 * np.pi * (hour - 15) / 24) + 4 * self._weather(len(times))
-        daily, weather = [], []
+        daily = []
+        weather = []
         for night, peaks, delay, share, heating, cooling, _ in _CLASSES.values():
             own_hour = hour - delay * weekend - np.linspace(-1, 1, 9)
             bumps = sum(
@@ -89,14 +92,13 @@ class Sun:
         bus = feeder.buses.of_node[feeder.branches.ends[first_branch].min(axis=1) % len(feeder.nodes)]
         east = np.lexsort((bus, feeder.buses.coordinates[bus, 0])).argsort()
         self._strip = east * self._STRIPS // max(len(east), 1)
-        self._overcast, self._clouds = (
-            Wander(1, 20 / hours, random),
-            Wander(self._STRIPS, 0.4 / hours, random),
-        )
+        self._overcast = Autoregression(1, 20 / hours, random)
+        self._clouds = Autoregression(self._STRIPS, 0.4 / hours, random)
 
     def __call__(self, times: np.ndarray) -> np.ndarray:
         hour, _, season = _clock(times)
-        latitude, declination = np.radians(38), np.radians(23.4) * season
+        latitude = np.radians(38)
+        declination = np.radians(23.4) * season
         height = np.sin(latitude) * np.sin(declination) - np.cos(latitude) * np.cos(declination) * np.cos(
             hour * np.pi / 12
         )

@@ -34,13 +34,16 @@ class Tree:
 
     def phases(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """Each point's phase, and the point that feeds it or −1. Both legs of a split phase have their primary's phase."""
-        buses, angle, at_bus = points.bus.tolist(), self._angles[points.node].tolist(), defaultdict(list)
+        buses = points.bus.tolist()
+        angle = self._angles[points.node].tolist()
+        at_bus = defaultdict(list)
         number = [
             name[len(self._buses.names[bus]) + 1 :] for name, bus in zip(points.names, buses, strict=True)
         ]
         for k, bus in enumerate(buses):
             at_bus[bus].append(k)
-        phase, upstream = list(number), np.full(len(buses), -1)
+        phase = list(number)
+        upstream = np.full(len(buses), -1)
         for bus in self._outward:
             for k in at_bus[bus] if (feeding := at_bus[self.parent[bus]]) else ():
                 misfit = [
@@ -58,7 +61,8 @@ class Tree:
 
     def _completed(self) -> np.ndarray:
         """A bus without coordinates goes beside its neighbour."""
-        xy, placed = self._buses.coordinates.copy(), self._placed
+        xy = self._buses.coordinates.copy()
+        placed = self._placed
         nudge = 0.006 * np.ptp(xy[placed], axis=0).max()
         for bus in reversed(self._outward):
             if (parent := self.parent[bus]) >= 0 and np.isnan(xy[parent, 0]):
@@ -78,7 +82,8 @@ class Tree:
             ends[parents[bus]] += ends[bus]
         for bus in self._outward:
             parent = parents[bus]
-            depth[bus], first[bus] = depth[parent] + 1, first[parent] + taken[parent]
+            depth[bus] = depth[parent] + 1
+            first[bus] = first[parent] + taken[parent]
             taken[parent] += ends[bus]
         return np.column_stack([depth, -first - ends / 2])[:count]
 

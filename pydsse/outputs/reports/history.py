@@ -5,27 +5,34 @@ import numpy as np
 from pydsse.estimator.interface import Estimate
 from pydsse.outputs.summary import Tally
 
-_MOST_SPANS, _MOST_VALUES = 1000, 3_000_000
+_MOST_SPANS = 1000
+_MOST_VALUES = 3_000_000
 
 
 class History:
     """Divides the steps into spans, and keeps each span's extremes as (spans, points) or (spans, channels)."""
 
     def __init__(self, tally: Tally) -> None:
-        self.tally, steps = tally, len(tally.readings)
-        points, channels = len(tally.points.names), len(tally.readings.sensors.channels)
+        self.tally = tally
+        steps = len(tally.readings)
+        points = len(tally.points.names)
+        channels = len(tally.readings.sensors.channels)
         self.steps_a_span = -(-steps // int(np.clip(_MOST_VALUES // max(points, channels), 50, _MOST_SPANS)))
         self.starts = np.arange(0, steps, self.steps_a_span)
         self.lowest, self.highest, self.sigma = np.full((3, len(self.starts), points), np.nan, np.float32)
         self.missing, self.suspects = np.zeros((2, len(self.starts), channels), np.int32)
-        self.worst_step, self.snapshot = 0, np.full(points, np.nan)
-        self._worst_margin, self._done = np.inf, 0
+        self.worst_step = 0
+        self.snapshot = np.full(points, np.nan)
+        self._worst_margin = np.inf
+        self._done = 0
 
     def add(self, estimate: Estimate) -> None:
-        tally, first = self.tally, self._done
+        tally = self.tally
+        first = self._done
         self._done += len(estimate.time)
         spans, rows = np.unique(np.arange(first, self._done) // self.steps_a_span, return_index=True)
-        per_unit, sigma = tally.points.per_unit(estimate.voltages), tally.points.sigma(estimate)
+        per_unit = tally.points.per_unit(estimate.voltages)
+        sigma = tally.points.sigma(estimate)
         for kept, values, extreme in (
             (self.lowest, per_unit, np.fmin),
             (self.highest, per_unit, np.fmax),
@@ -41,8 +48,6 @@ class History:
             np.add.at(self.suspects, (span, tally.channel_of(estimate.suspects)), 1)
         margin = np.fmin.reduce(tally.limits.margin(per_unit), axis=1, initial=np.inf)
         if margin[row := int(margin.argmin())] < self._worst_margin:
-            self._worst_margin, self.worst_step, self.snapshot = (
-                margin[row],
-                first + row,
-                per_unit[row].copy(),
-            )
+            self._worst_margin = margin[row]
+            self.worst_step = first + row
+            self.snapshot = per_unit[row].copy()

@@ -17,7 +17,8 @@ from pydsse.outputs.voltage_limits import Points
 from pydsse.simulation.dataset import Dataset
 from pydsse.storage import staging
 
-_SAMPLED, _PLOTTED = 20_000, 1_500  # voltages of a model
+_SAMPLED = 20_000  # voltages of a model
+_PLOTTED = 1_500
 _Model = tuple[str, str | None]
 
 
@@ -78,9 +79,9 @@ def _page(rows: list[Row], samples: _Samples, models: Sequence[Estimator], datas
         }
         for k, (model, name) in enumerate(names.items())
     }
-    hardest = f"{samples.case[0]:.0%} missing" + f" and {samples.case[1]:.1%} noise" * (
-        rows[0]["noise"] is not None
-    )
+    hardest = f"{samples.case[0]:.0%} missing"
+    if rows[0]["noise"] is not None:
+        hardest += f" and {samples.case[1]:.1%} noise"
     facts = [
         summary_text.Fact(
             names[_model(row)], f"{row['vmag_mae_pu']:.2e} pu", f"mean error of |V| with {hardest}"
@@ -133,12 +134,14 @@ def _sweep(rows: list[Row], styles: dict[_Model, dict], varied: str, held: str) 
         xaxis_tickformat=".3~%",
         yaxis={"type": "log", "tickformat": ".1~e", "dtick": "D2"},
     )
-    also = f", with {100 * least:g}% {labels[held]}" * (rows[0][held] is not None)
+    also = "" if rows[0][held] is None else f", with {100 * least:g}% {labels[held]}"
     return Chart(f"Error against {labels[varied]}{also}", made)
 
 
 def _errors(samples: _Samples, styles: dict[_Model, dict]) -> list[Chart]:
-    scatter, spread, shares = [], [], np.linspace(0.01, 1, 199)
+    scatter = []
+    spread = []
+    shares = np.linspace(0.01, 1, 199)
     for rank, (model, style) in enumerate(styles.items()):
         pairs = np.hstack(samples.pairs[model])
         true, estimated = pairs[:, np.isfinite(pairs[1])]
@@ -162,7 +165,8 @@ def _errors(samples: _Samples, styles: dict[_Model, dict]) -> list[Chart]:
             )
     versus = figure(scatter, "true |V| [pu]", "estimated |V| [pu]", 380, legend_itemsizing="constant")
     if scatter:
-        low, high = min(scatter[-1].x), max(scatter[-1].x)
+        low = min(scatter[-1].x)
+        high = max(scatter[-1].x)
         versus.add_shape(type="line", x0=low, y0=low, x1=high, y1=high, line={"width": 1, "dash": "dot"})
     below = figure(
         spread,
