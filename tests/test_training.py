@@ -1,6 +1,5 @@
 """Training a network: what it reads, what it keeps, how it resumes, and how good the defaults are."""
 
-import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import torch
 import pydsse
 from pydsse.errors import InputError, TrainingError
 from pydsse.metering.measure import Snapshots
+from pydsse.metering.readings import Readings
 from pydsse.models.evaluate import degraded
 from pydsse.neural.settings import DEFAULTS, PAPER, choose_settings
 from pydsse.neural.training import PATIENCE, Record, Run, learning_rate
@@ -49,7 +49,8 @@ def test_the_test_split_chooses_nothing(series13, settings):
         return array
 
     other = pydsse.load_dataset(series13.path)
-    other.readings = dataclasses.replace(other.readings, values=spoiled(other.readings.values))
+    given = other.readings
+    other.readings = Readings.of_snapshots(given.time, spoiled(given.values), given.sensors)
     other.truth = Snapshots(*map(spoiled, vars(other.truth).values()))
     one, two = (pydsse.train(data, device="cpu", **TINY, **settings) for data in (series13, other))
     assert same_weights(one, two)
