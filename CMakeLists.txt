@@ -60,10 +60,10 @@ endfunction()
 add_variant(scalar 0)
 if(PYDSSE_VECTORS AND NOT MSVC)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    add_variant(avx512 64 -mavx512f -mavx512dq -mfma)
-    # Under the sanitisers each variant takes over a minute to build, and only the widest fills the workspace.
+    add_variant(avx2 32 -mavx2 -mfma)
+    # Under the sanitisers each variant takes over a minute to build, so they get the one that any test machine runs.
     if(NOT PYDSSE_SANITISE)
-      add_variant(avx2 32 -mavx2 -mfma)
+      add_variant(avx512 64 -mavx512f -mavx512dq -mfma)
       add_variant(baseline 16)
     endif()
   else()
