@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import threadpoolctl
 from scipy.stats import multivariate_normal
 
 from pydsse.estimator.factor_analysis import factor_analysis
@@ -82,3 +83,14 @@ def test_empty_constant_and_rare_columns_stay_finite():
     found = factor_analysis(data, noise, RANK, np.column_stack([regressors, np.zeros(100)]))
     assert np.isfinite(found.log_likelihood)
     np.testing.assert_array_equal(found.loadings[:2], 0)
+
+
+def test_the_fit_neither_depends_on_the_blas_threads_nor_changes_them():
+    data = np.random.default_rng(0).standard_normal((1000, 200))
+    loadings = []
+    for threads in (1, 3):
+        with threadpoolctl.threadpool_limits(threads, "blas"):
+            before = threadpoolctl.threadpool_info()
+            loadings.append(factor_analysis(data, np.full(200, 0.1), 60).loadings)
+            assert threadpoolctl.threadpool_info() == before
+    np.testing.assert_array_equal(*loadings)

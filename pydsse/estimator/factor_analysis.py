@@ -10,6 +10,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pydsse.estimator.blas_threads import one_blas_thread
+
 TOLERANCE = 1e-4  # the gain in log-likelihood, for each value, at which iterations stop
 MAX_ROUNDS = 40
 
@@ -31,11 +33,13 @@ class Factors:
     noise: np.ndarray  # (columns,)
     log_likelihood: float  # of the data that were fitted
 
+    @one_blas_thread()
     def scores(self, data: np.ndarray, regressors: np.ndarray | None = None) -> Scores:
         """For any steps of the same columns and regressors."""
         return _expect(self, _Sample(data, regressors))
 
 
+@one_blas_thread()
 def factor_analysis(
     data: np.ndarray,
     noise: np.ndarray,
