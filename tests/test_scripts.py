@@ -1,12 +1,18 @@
 """pydsse follows a script itself, so it must reach the circuit that OpenDSS's own Redirect does."""
 
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from opendss_reference import BASES, TRUNK, small, worst_pu, write
 
 import pydsse
+from pydsse.opendss import circuit
+from pydsse.opendss.shapes import read_shapes
 
 LOAD = "new load.x bus1=b kv=12.47 kw=700 kvar=200"
 SHAPED = "\nnew load.x bus1=b kv=12.47 pf=0.9 yearly=s"  # it takes the shape's peak as its kW
@@ -22,6 +28,8 @@ FILES = {
     "sub/xy.csv": "src,0,0\na,1,2\nb,3,4\n",
     "my files (2)/more loads.dss": LOAD,
     "my files (2)/kw.csv": "100\n700\n300\n",
+    "loads(2).dss": LOAD,
+    "o'hara[1].dss": LOAD,
     "edit.dss": "edit load.base kw=900",
 }
 SCRIPTS = {
@@ -29,6 +37,11 @@ SCRIPTS = {
     "backslash": "Redirect .\\sub\\loads.dss",
     "quotes": 'redirect "my files (2)/more loads.dss" ! a comment',
     "brackets": "redirect [sub/loads.dss]\nredirect (edit.dss)",
+    "brackets in a name": "redirect loads(2).dss",
+    "an apostrophe in a name": "redirect o'hara[1].dss ! it's a remark",
+    "a space before a comma": SHAPE + "mult=(file=sub/table.csv ,col=2 , header=yes)" + SHAPED,
+    "estimate": "edit load.base xfkva=1000 allocationfactor=0.5\nnew energymeter.m element=line.one peakcurrent=[40 40 40]\n"
+    "solve\nestimate",
     "named argument": "redirect file=sub/loads.dss",
     "compile moves the folder": "compile sub/loads.dss\nredirect up.dss",
     "cd": "cd {folder}/sub\nredirect loads.dss",
@@ -139,3 +152,157 @@ def test_utf_16_is_refused_with_the_fix(opendss):
     Path("wide.dss").write_text(TRUNK, encoding="utf-16")
     with pytest.raises(pydsse.InputError, match="save the script as UTF-8"):
         pydsse.load_feeder("wide.dss")
+
+
+TIE = "new line.tie bus1=src bus2=b switch=yes\n"
+OPENED = {
+    "recloser": (
+        TIE + "new recloser.r monitoredobj=line.tie phasetrip=800 groundtrip=400",
+        "open line.tie 1",
+    ),
+    "relay": (TIE + "new relay.r monitoredobj=line.tie phasetrip=800 groundtrip=400", "open line.tie 1"),
+    "fuse": (TIE + "new fuse.f monitoredobj=line.tie ratedcurrent=800", "open line.tie 1"),
+    "swtcontrol": (TIE + "new swtcontrol.s switchedobj=line.tie normal=closed state=open", ""),
+    "swtcontrol, by command": (
+        TIE + "new swtcontrol.s switchedobj=line.tie normal=closed",
+        "open line.tie 1",
+    ),
+    "capcontrol": (
+        "new capacitor.k bus1=b kv=12.47 kvar=900\nnew capcontrol.k capacitor=k element=line.two type=voltage on=100 off=140",
+        "open capacitor.k 1",
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ["{}", "{}\nsolve", "set mode=daily number=1\n{}\nsolve"])
+@pytest.mark.parametrize("name", OPENED)
+def test_what_a_script_opened_stays_open(reference, name, ending):
+    extra, opening = OPENED[name]
+    opening = opening or "edit swtcontrol.s state=open"
+    path = small(f"{LOAD}\n{extra}", ending.format(opening))
+    feeder = pydsse.load_feeder(path)
+    assert feeder.state.tolist() == [0]
+    np.testing.assert_array_equal(pydsse.generate(feeder, steps=3).truth.state, 0)
+    assert worst_pu(feeder, feeder.voltages, reference(small(LOAD)).voltages(feeder.nodes)) < 1e-6
+
+
+def test_a_base_case_that_is_not_the_scripts_own_solution_is_warned_of(opendss, monkeypatch):
+    settle = circuit._settle
+    monkeypatch.setattr(
+        circuit, "_settle", lambda engine, script: (engine.run("set mode=snap"), settle(engine, script))
+    )
+    extra, opening = OPENED["recloser"]
+    with pytest.warns(
+        pydsse.PydsseWarning, match=r"itself ends with 7,2[\d.]+ V at b\.\d, and pydsse's base case has 7,3"
+    ):
+        pydsse.load_feeder(small(f"{LOAD}\n{extra}", f"{opening}\nsolve"))
+
+
+def test_a_script_gets_the_iterations_that_it_asks_for(opendss):
+    hydro = (
+        "new generator.g bus1=b kv=12.47 kw=500 model=3 vpu=1.01 maxkvar=3000 minkvar=-3000 pvfactor=0.004"
+    )
+    with pytest.raises(pydsse.InputError, match="raise MaxIterations"):
+        pydsse.load_feeder(small(hydro))
+    with pytest.warns(pydsse.PydsseWarning, match="does not model generator"):
+        feeder = pydsse.load_feeder(small(hydro, "set maxiterations=5000"))
+    np.testing.assert_allclose(np.abs(feeder.voltages[-3:]) / feeder.base_volts[-3:], 1.01, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "study", ["solve mode=yearly number=2000000000", "set mode=duty number=2000000000\nsol"]
+)
+def test_a_long_solve_is_only_a_snapshot_which_still_moves_the_taps(reference, study):
+    regulator = (
+        "new transformer.r buses=[b c] kvs=[12.47 12.47]\nnew regcontrol.r transformer=r winding=2 vreg=126"
+    )
+    feeder = pydsse.load_feeder(small(regulator, f"{study}\nset controlmode=off"))
+    assert feeder.state[0] == reference(small(regulator)).tap("r") > 1
+
+
+def test_a_signal_ends_a_load_that_iterates_without_end(opendss):
+    hunting = "new capacitor.c bus1=b kv=12.47 kvar=900\n"
+    hunting += (
+        "new capcontrol.c capacitor=c element=line.one type=kvar onsetting=50 offsetting=-50 deadtime=0\n"
+    )
+    hunting += "".join(f"new line.s{k} bus1=b bus2=s{k} c1=0 c0=0\n" for k in range(3000))
+    path = small(hunting, "set maxcontroliter=100000\nsolve")
+    program = f"""import signal, pydsse.opendss.reader
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.alarm(1)
+pydsse.opendss.reader.read_feeder({str(path)!r})"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
+    assert (ended.returncode, "in_rounds" in ended.stderr) == (-signal.SIGINT, True)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        "npts=3 interval=1 memorymapping=yes mult=(sngfile=sub/kw.sng)",
+        "npts=3 interval=1 memorymapping=yes sngfile=sub/kw.sng",
+        "npts=5 interval=0 hour=[1 2 3 7 9] mult=[3 4 10 5 9] interpolation=edge",
+        "npts=5 interval=0 hour=[1 2 3 7.5 9] mult=[3 4 10 5 9]",
+        "npts=3 interval=0 hour=[3 5 10] mult=[3 4 10] interpolation=edge",
+        "npts=3 interval=4 mult=[3 4 10] interpolation=edge",
+    ],
+)
+def test_a_shape_gives_the_power_that_it_does_in_opendss(reference, shape):
+    loads = f"new loadshape.s {shape}\nnew load.x bus1=b kv=12.47 kw=1 daily=s\n"
+    path = project(loads + "new loadshape.t npts=2 interval=1 mult=[1 0.5]\nedit load.base daily=t")
+    oracle, expected = reference(path), []
+    oracle.run("set mode=daily number=1 stepsize=1h")
+    for _ in range(17):
+        oracle.solve()
+        expected.append(oracle.powers("load.x").sum().real)
+    np.testing.assert_allclose(
+        read_shapes(pydsse.load_feeder(path)).power(np.arange(17))[:, 1].real, expected, rtol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ("set defaultbasefrequency=50", "put Set DefaultBaseFrequency=50 before New Circuit"),
+        ("new pvsystem.x bus1=b kvarlimit=200", "line 8.*write kvarMax in its place"),
+        ("new storage2.x bus1=b", "write Storage in its place"),
+        (
+            "new pvsystem.x bus1=b\nnew invcontrol.x vv_refreactivepower=varmax_vars",
+            "RefReactivePower=VARMAX",
+        ),
+        ("new load.x bus1=b vminpuu=0.9", "the nearest is vminpu"),
+    ],
+)
+def test_a_refused_script_says_what_to_change(opendss, extra, message):
+    with pytest.raises(pydsse.InputError, match=message):
+        pydsse.load_feeder(small(extra))
+
+
+@pytest.mark.parametrize(
+    "machine",
+    [
+        "indmach012.x bus1=b kv=12.47 kw=500 kva=600",
+        "indmach012.x bus1=b kv=12.47 kw=500 kva=600 conn=wye",
+        "vccs.x bus1=b.1 prated=200000 vrated=7200 ppct=100",
+    ],
+)
+def test_a_device_without_a_native_model_is_estimated_as_p_and_q(reference, machine):
+    path = small(f"new {machine}")
+    oracle, name = reference(path), machine.split()[0]
+    kva = oracle.powers(name).sum()
+    row = {"p:load.base": 300, "q:load.base": 100, f"p:{name}": kva.real, f"q:{name}": kva.imag}
+    row["v:src.1"] = abs(oracle.voltages(["src.1"])[0])
+    with pytest.warns(pydsse.PydsseWarning, match=f"does not model {name}"):
+        found = pydsse.estimate(path, pd.DataFrame(row, pd.to_datetime(["2024-06-01"])))
+    assert worst_pu(found.feeder, found.voltages, oracle.voltages(found.nodes)) < 1e-4
+
+
+def test_an_island_that_nothing_grounds_says_what_to_change(opendss):
+    island = "new transformer.t buses=[b c] conns=[delta wye] kvs=[12.47 0.48]\nopen transformer.t 2\n"
+    island += "new vsource.set bus1=c basekv=0.48 x1=0.04 x0="
+    readings = pd.DataFrame({"v:src.1": 7330}, pd.to_datetime(["2024-06-01"]))
+    with (
+        pytest.warns(pydsse.PydsseWarning),
+        pytest.raises(pydsse.InputError, match=r"ungrounded system at c\..*finite X0"),
+    ):
+        pydsse.estimate(small(island + "1e99"), readings)
+    assert pydsse.estimate(small(island + "1"), readings).status.tolist() == ["ok"]

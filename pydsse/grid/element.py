@@ -54,8 +54,22 @@ class Element:
         """The highest status."""
         return len(self._closed_steps)
 
+    def winding_ends(self, winding: int) -> tuple[tuple[int, int], ...]:
+        """The two nodes across each phase of a transformer's winding."""
+        nodes, phases = self.nodes[winding - 1].tolist(), self.phases
+        if not self.windings[winding - 1].delta or phases == 1:
+            return tuple((nodes[k], nodes[phases + k * (self.kind == "autotrans")]) for k in range(phases))
+        # A delta may be wound either way. The first phase of a wye beside it is coupled to the two ends of its own.
+        terminals, width = self.nodes.shape
+        blocks = self._closed_steps[0].reshape(terminals, width, terminals, width)
+        wyes = [k for k, each in enumerate(self.windings) if not each.delta]
+        step = -1 if wyes and blocks[wyes[0], 0, winding - 1, 2] else 1
+        return tuple((nodes[k], nodes[(k + step) % 3]) for k in range(phases))
+
     def with_status(self, status: int) -> "Element":
         """Closed, or at 0 opened at its first terminal. A capacitor gets that many steps."""
+        if status == self.status == 0:
+            return self
         closed = np.ones_like(self.closed)
         if status == 0 and self.kind != "capacitor":
             closed = self.closed.copy()

@@ -133,13 +133,15 @@ def _settle(engine: Engine, script: str) -> None:
 
 def _disable_what_is_out_of_service(engine: Engine) -> None:
     for _, name in engine.members(*engine.kinds("TPCClass")):
+        if engine.all_closed():
+            continue
         opened = engine.open_phases()
         if opened.all(axis=1).any():
             engine.set_enabled(name, False)  # an opened device would go on reporting its current
         elif opened.any():
             raise FeederError(f"{name} has only some phases open; model it as one device a phase")
     for kind, name in engine.members("regcontrol", "capcontrol"):
-        engine.activate(controlled_element(engine, kind))
+        engine.activate(controlled_element(engine, kind)[1])
         if not engine.dss.CktElement.Enabled():
             engine.set_enabled(name, False)
 

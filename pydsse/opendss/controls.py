@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pydsse.grid.controls import CapacitorControl, Control, Pairs, Regulator, Switchgear
+from pydsse.grid.controls import CapacitorControl, Control, Regulator, Switchgear
 from pydsse.grid.element import Element
 from pydsse.grid.elements import Elements
 from pydsse.grid.matrices import GROUND
@@ -27,25 +27,27 @@ Relay = TypeVar("Relay", Regulator, CapacitorControl)
 Settings = dict[str, Any]
 
 
-def controlled_element(engine: Engine, kind: str) -> str:
-    """What the active control moves, if it is a RegControl or a CapControl. Empty for the other kinds."""
+def controlled_element(engine: Engine, kind: str) -> tuple[str, str]:
+    """The kind and the name of what the active regcontrol or capcontrol moves."""
     if kind == "capcontrol":
-        return f"capacitor.{engine.text('capacitor')}"
-    if kind != "regcontrol":
-        return ""
+        return "capacitor", f"capacitor.{engine.text('capacitor')}"
     name = engine.text("transformer")
     is_auto = name in engine.names("autotrans") and name not in engine.names("transformer")
-    return f"{'autotrans' if is_auto else 'transformer'}.{name}"
+    kind = "autotrans" if is_auto else "transformer"
+    return kind, f"{kind}.{name}"
 
 
-def read_tap(engine: Engine, element: str, winding: int) -> float:
-    engine.activate(element)
-    return engine.numbers("taps")[winding - 1]
-
-
-def read_capacitor_steps(engine: Engine, element: str) -> float:
-    engine.activate(element)
-    return 0.0 if engine.open_phases().any() else sum(capacitor_states(engine))
+def read_state(engine: Engine, kind: str, element: str, winding: int) -> float:
+    """A capacitor's closed steps, or the tap of a transformer's winding."""
+    if kind == "capacitor":
+        engine.activate(element)
+        return sum(capacitor_states(engine)) if engine.all_closed() else 0.0
+    if kind == "autotrans":  # it has no interface of its own
+        engine.activate(element)
+        return engine.numbers("taps")[winding - 1]
+    engine.dss.Transformers.Name(element.removeprefix("transformer."))
+    engine.dss.Transformers.Wdg(winding)
+    return engine.dss.Transformers.Tap()
 
 
 class ControlSettings:
@@ -101,9 +103,7 @@ class ControlSettings:
         settings["active"] &= settings["maxtapchange"] > 0
         settings["bus"], remote = self._bus(engine.text("bus"), phases=1, conductors=2)
         settings["remote_ends"] = (remote,) if remote else ()
-        transformer = controlled_element(engine, "regcontrol")
-        engine.activate(transformer)
-        return transformer, settings | {"leads": engine.text("leadlag") in ("lead", "euro")}
+        return controlled_element(engine, "regcontrol")[1], settings
 
     def _capacitor(self, name: str) -> tuple[str, Settings]:
         engine = self._engine
@@ -113,7 +113,7 @@ class ControlSettings:
         settings["terminal"] = int(engine.number("terminal"))
         phases = engine.dss.CktElement.NumPhases()
         settings["vbus"], settings["vbus_nodes"] = self._bus(engine.text("vbus"), phases, phases)
-        capacitor = controlled_element(engine, "capcontrol")
+        _, capacitor = controlled_element(engine, "capcontrol")
         settings["monitored"] = engine.text("element") or capacitor
 
         engine.activate(capacitor)
@@ -160,22 +160,10 @@ def _phase_choice(text: str) -> int | str:
 
 
 def _regulator_on(transformer: Element, settings: Settings) -> Regulator:
-    winding, leads = settings["winding"], settings.pop("leads")
+    winding = settings["winding"]
     if not transformer.windings[winding - 1].delta:
         settings["remote_ends"] = tuple((node, GROUND) for node, _ in settings["remote_ends"])
-    return Regulator(ends=_winding_ends(transformer, winding, leads), **settings)
-
-
-def _winding_ends(transformer: Element, winding: int, leads: bool) -> Pairs:
-    nodes, phases = transformer.nodes[winding - 1].tolist(), transformer.phases
-    if not transformer.windings[winding - 1].delta or phases == 1:
-        is_auto = transformer.kind == "autotrans"
-        return tuple((nodes[k], nodes[phases + k * is_auto]) for k in range(phases))
-    # Beside a wye, a delta is wound in the direction that makes the low side lag, or lead.
-    first, second = transformer.windings[:2]
-    high = first if first.kv >= second.kv else second
-    step = 1 if first.delta == second.delta or high.delta == leads else -1
-    return tuple((nodes[k], nodes[(k + step) % 3]) for k in range(phases))
+    return Regulator(ends=transformer.winding_ends(winding), **settings)
 
 
 def _regulated_taps(regulators: list[Regulator]) -> list[Control]:

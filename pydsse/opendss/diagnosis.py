@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from pydsse.errors import nearest, some_of
-from pydsse.opendss.controls import controlled_element, read_capacitor_steps, read_tap
+from pydsse.opendss.controls import controlled_element, read_state
 from pydsse.opendss.devices import read_devices
 from pydsse.opendss.engine import Engine
 
@@ -53,18 +53,13 @@ def hunting_elements(engine: Engine) -> list[str]:
     moved = []
     for kind, _ in engine.members("regcontrol", "capcontrol"):
         winding = int(engine.number("tapwinding")) if kind == "regcontrol" else 0
-        moved.append((controlled_element(engine, kind), winding))
+        moved.append((*controlled_element(engine, kind), winding))
     states = []
     for iterations in (1, 2, 3, 4):  # a fixed number could be a whole cycle
         engine.run(f"set maxcontroliter={iterations}")
         engine.solve()
-        states.append(
-            [
-                read_tap(engine, name, winding) if winding else read_capacitor_steps(engine, name)
-                for name, winding in moved
-            ]
-        )
-    return list(dict.fromkeys(moved[k][0] for k in np.flatnonzero(np.ptp(states, axis=0))))
+        states.append([read_state(engine, *each) for each in moved])
+    return list(dict.fromkeys(moved[k][1] for k in np.flatnonzero(np.ptp(states, axis=0))))
 
 
 def why_no_solution(engine: Engine) -> str:

@@ -3,7 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -44,26 +44,28 @@ class Engine:
         """Spends the iterations that the script allows a round at a time, since Python handles no signal within one."""
         solution = self.dss.Solution
         iterations, control_iterations = solution.MaxIterations(), solution.MaxControlIterations()
+        more = max((iterations - 1) // ITERATIONS, (control_iterations - 1) // CONTROL_ITERATIONS)
+        if more < 1:
+            solving()
+            return
         solution.MaxIterations(min(iterations, ITERATIONS))
         solution.MaxControlIterations(min(control_iterations, CONTROL_ITERATIONS))
         try:
             solving()
-            for _ in range(
-                max((iterations - 1) // ITERATIONS, (control_iterations - 1) // CONTROL_ITERATIONS)
-            ):
+            for _ in range(more):
                 if (solution.Converged() and solution.ControlActionsDone()) or not np.isfinite(
                     self.voltages()
                 ).all():
                     break
                 solving()
         finally:
+            _forget_error(self.dss)
             solution.MaxIterations(iterations)
             solution.MaxControlIterations(control_iterations)
 
     def rebuild_primitives(self) -> None:
-        """After an edit, each is stale until this or a solution. An impedance that cannot be inverted is no error."""
-        with suppress(self._error_type):
-            self.dss.Solution.BuildYMatrix(_SERIES_MATRIX, True)
+        """After an edit, each is stale until this or a solution."""
+        self.dss.Solution.BuildYMatrix(_SERIES_MATRIX, True)
 
     def controls_are_off(self) -> bool:
         return self.dss.Solution.ControlMode() == _CONTROLS_OFF
@@ -159,24 +161,30 @@ class Engine:
     def currents(self) -> np.ndarray:
         return as_complex(self.dss.CktElement.Currents())
 
-    def closed_conductors(self, shape: tuple[int, ...]) -> np.ndarray:
-        """A mask of that shape: (terminals, the first conductors of each)."""
-        element, closed = self.dss.CktElement, np.ones(shape, bool)
-        for terminal in range(shape[0]):
-            if element.IsOpen(terminal + 1, 0):  # any of its conductors
-                closed[terminal] = [not element.IsOpen(terminal + 1, k + 1) for k in range(shape[1])]
-        return closed
+    def all_closed(self) -> bool:
+        element = self.dss.CktElement
+        return not any(element.IsOpen(terminal + 1, 0) for terminal in range(element.NumTerminals()))
+
+    def closed_conductors(self) -> np.ndarray:
+        """A mask (terminals, conductors)."""
+        element = self.dss.CktElement
+        terminals, conductors = range(1, element.NumTerminals() + 1), range(1, element.NumConductors() + 1)
+        return np.array([[not element.IsOpen(terminal, k) for k in conductors] for terminal in terminals])
 
     def open_phases(self) -> np.ndarray:
         """A mask (terminals, phases)."""
-        element = self.dss.CktElement
-        return ~self.closed_conductors((element.NumTerminals(), element.NumPhases()))
+        return ~self.closed_conductors()[:, : self.dss.CktElement.NumPhases()]
 
 
 def split_node(name: str) -> tuple[str, int]:
     """A node's bus and number, from OpenDSS's name for it."""
     bus, _, number = name.rpartition(".")
     return bus, int(number)
+
+
+def _forget_error(dss: Any) -> None:
+    """A signal can come before a call's error is raised, which the next call would then raise in its place."""
+    dss.Error.Number()
 
 
 def _refusal(place: str, error: Exception) -> FeederError:
@@ -215,5 +223,6 @@ def empty_engine(label: str) -> Iterator[Engine]:
         except DSSException as error:
             raise _refusal(label, error) from None
         finally:
+            _forget_error(dss)
             dss.Basic.ClearAll()
             _idle_contexts.append(dss)

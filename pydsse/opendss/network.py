@@ -52,8 +52,11 @@ def capacitor_states(engine: Engine) -> list[float]:
 def _read_element(engine: Engine, kind: str, name: str) -> Element:
     active = engine.dss.CktElement
     nodes, phases = engine.conductors().reshape(active.NumTerminals(), -1), active.NumPhases()
-    closed = engine.closed_conductors(nodes.shape)
-    conducts = closed.all() or closed[:, :phases].any(axis=1).all()
+    if engine.all_closed():
+        closed, conducts = np.ones(nodes.shape, bool), True
+    else:
+        closed = engine.closed_conductors()
+        conducts = bool(closed[:, :phases].any(axis=1).all())
     own = _OWN_FACTS[kind](engine, name.removeprefix(f"{kind}.")) if kind in _OWN_FACTS else {}
     status = own.pop("status", 1) * int(conducts)
     return Element(
@@ -161,8 +164,7 @@ def _with_closed_primitives(engine: Engine, elements: list[Element]) -> list[Ele
         for k in sampled:
             engine.activate(elements[k].name)
             samples[k].append(engine.primitive())
-    whole = [
-        replace(each, when_closed=np.array(samples[k])) if k in samples else each
+    return [
+        replace(each, when_closed=np.array(samples[k])) if k in due else each
         for k, each in enumerate(elements)
     ]
-    return [each for k, each in enumerate(whole) if each.enabled or np.isfinite(samples[k]).all()]

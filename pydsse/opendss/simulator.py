@@ -10,7 +10,7 @@ from pydsse.grid.devices import Device
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.matrices import GROUND
 from pydsse.opendss.circuit import reopen_engine
-from pydsse.opendss.controls import SWITCHGEAR, read_capacitor_steps, read_tap
+from pydsse.opendss.controls import SWITCHGEAR, read_state
 from pydsse.opendss.devices import MEASURED_KINDS, read_device, read_devices, read_drawn_power
 from pydsse.opendss.engine import OWN_PREFIX, Engine
 from pydsse.opendss.shapes import pv_output
@@ -124,11 +124,8 @@ class Simulator:
         feeder, state = self._feeder, self._feeder.state.copy()
         for k in self._moving:
             control = feeder.controlled[k]
-            name = feeder.elements.names[control.element]
-            if control.winding:
-                state[k] = read_tap(self._engine, name, control.winding)
-            else:
-                state[k] = read_capacitor_steps(self._engine, name)
+            kind, name = feeder.elements.kind.item(control.element), feeder.elements.names[control.element]
+            state[k] = read_state(self._engine, kind, name, control.winding)
         return state
 
     def results(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -4,22 +4,21 @@ from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
-import scipy.sparse
-import scipy.sparse.csgraph
 
 from pydsse.errors import some_of
+from pydsse.grid.element import TRANSFORMERS
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.topology import count_loops
 from pydsse.outputs.summary_text import Fact, counted
 from pydsse.outputs.voltage_limits import Limits, Points
 
 
 def describe(feeder: Feeder) -> list[Fact]:
+    """Its size, elements, devices, controls and base case."""
     buses, points = feeder.buses, Points(feeder)
     per_unit = points.per_unit(feeder.voltages[None])[0]
     levels = Counter(float(f"{volts:.3g}") for volts in feeder.base_volts[feeder.phase_nodes])
-    kinds = np.array([name.split(".")[0] for name in feeder.devices])
     losses = np.vdot(feeder.admittance @ feeder.voltages, feeder.voltages).real / 1000
-    controls = Counter(name.split(".")[0] for name in feeder.controls)
     placed = np.isfinite(buses.coordinates).all(axis=1).sum()
     facts = [
         Fact("Buses", f"{len(buses.names):,}", f"({placed:,} with coordinates)"),
@@ -35,20 +34,10 @@ def describe(feeder: Feeder) -> list[Fact]:
                 (f"{volts:,.0f} ({counted(levels[volts], 'node')})" for volts in sorted(levels)[::-1]), 8
             ),
         ),
-        Fact("Lines", f"{buses.link_km.sum():,.1f} km"),
+        *_element_facts(feeder),
+        *_device_facts(feeder),
+        *_control_facts(feeder),
     ]
-    for kind in dict.fromkeys(kinds):
-        power = feeder.nominal_power[kinds == kind]
-        facts.append(
-            Fact(
-                f"Devices: {kind}",
-                f"{len(power):,}",
-                f"({power.sum().real:,.1f} kW, {power.sum().imag:,.1f} kvar)",
-            )
-        )
-    facts.append(
-        Fact("Controls", ", ".join(f"{count:,} {name}" for name, count in controls.items()) or "none")
-    )
     if len(per_unit):
         low, high = (
             f"{per_unit[k]:.4f} pu at {points.names[k]}" for k in (per_unit.argmin(), per_unit.argmax())
@@ -57,9 +46,57 @@ def describe(feeder: Feeder) -> list[Fact]:
     return facts
 
 
+def _element_facts(feeder: Feeder) -> Iterator[Fact]:
+    elements = feeder.elements
+    lines = elements.kind == "line"
+    kinds = Counter(elements.phases[lines & elements.enabled].tolist())
+    by_phases = ", ".join(f"{kinds[phases]:,} of {counted(phases, 'phase')}" for phases in sorted(kinds))
+    yield Fact("Lines", f"{feeder.buses.link_km.sum():,.1f} km", f"({by_phases})" * bool(kinds))
+    switches = {
+        "closed": elements.is_switch & (elements.status > 0),
+        "open": elements.enabled & (elements.status == 0),
+        "disabled": ~elements.enabled,
+    }
+    if listed := [
+        f"{(lines & mask).sum():,} {state}" for state, mask in switches.items() if (lines & mask).any()
+    ]:
+        yield Fact("Switches and ties", ", ".join(listed))
+    for label, own, unit in (
+        ("Transformers", np.isin(elements.kind, TRANSFORMERS), "kVA"),
+        ("Capacitors", elements.kind == "capacitor", "kvar"),
+    ):
+        if (own := own & elements.enabled).any():
+            yield Fact(label, f"{own.sum():,}", f"({np.nansum(elements.rated_kva[own]):,.0f} {unit})")
+    if reactors := np.count_nonzero(elements.kind == "reactor"):
+        yield Fact("Reactors", f"{reactors:,}")
+
+
+def _device_facts(feeder: Feeder) -> Iterator[Fact]:
+    for kind in dict.fromkeys(feeder.device_kind.tolist()):
+        power = feeder.nominal_power[feeder.device_kind == kind]
+        total = power.sum()
+        yield Fact(f"Devices: {kind}", f"{len(power):,}", f"({total.real:,.1f} kW, {total.imag:,.1f} kvar)")
+    serving = feeder.service_points.transformer[feeder.loads]
+    if (serving >= 0).any():
+        units, shares = np.unique(serving[serving >= 0], return_counts=True)
+        where = f"(on {counted(len(units), 'service transformer')}, up to {shares.max():,} on one)"
+        yield Fact("Low-voltage loads", f"{shares.sum():,}", where)
+
+
+def _control_facts(feeder: Feeder) -> Iterator[Fact]:
+    kinds = Counter(feeder.control_table.kind.tolist())
+    yield Fact("Controls", ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "none")
+    movers = Counter(regcontrol=sum(each.active for each in feeder.regulators))
+    movers.update(f"capcontrol by {each.type}" for each in feeder.capacitor_controls if each.active)
+    movers.update(each.kind for each in feeder.switchgear if each.active)
+    if movers.total():
+        yield Fact("Moved by", ", ".join(f"{count:,} {kind}" for kind, count in movers.items() if count))
+
+
 def concerns(feeder: Feeder) -> Iterator[str]:
     """Beyond the dead nodes and unmodelled elements that `load_feeder` warns of."""
-    points, limits, terminals, branches = Points(feeder), Limits(), feeder.terminals, feeder.branches
+    points, limits = Points(feeder), Limits()
+    terminals, branches = feeder.terminals, feeder.branches
     per_unit = points.per_unit(feeder.voltages[None])[0]
     if outside := _worst_first(-limits.margin(per_unit)):
         named = some_of((f"{points.names[k]} ({per_unit[k]:.3f})" for k in outside), 3)
@@ -86,30 +123,9 @@ def concerns(feeder: Feeder) -> Iterator[str]:
             yield f"{problem}: {some_of(np.array(feeder.devices)[which], 3)}"
     if not feeder.loads.any():
         yield "there are no loads"
-    if loops := _loops(feeder):
+    if loops := count_loops(feeder.network, feeder.buses.of_node, feeder.phase):
         yield f"the buses form {counted(loops, 'loop')}; if the feeder is radial, check its switches"
 
 
 def _worst_first(excess: np.ndarray) -> list[int]:
     return np.argsort(-excess, kind="stable")[: np.count_nonzero(excess > 0)].tolist()
-
-
-def _loops(feeder: Feeder) -> int:
-    """Counted phase by phase, since single-phase branches between the same buses make no loop."""
-    network, bus = feeder.network, feeder.buses.of_node
-    number = np.array([node.rsplit(".", 1)[1] for node in feeder.nodes])
-    joins = (
-        (bus[network.row] < bus[network.column])
-        & (number[network.row] == number[network.column])
-        & (network.value != 0)
-    )
-    most = 0
-    for phase in "123":
-        rows, columns = (
-            index[joins & (number[network.row] == phase)] for index in (network.row, network.column)
-        )
-        graph = scipy.sparse.coo_matrix((np.ones(len(rows)), (rows, columns)), shape=network.shape)
-        most = max(
-            most, len(rows) - len(bus) + scipy.sparse.csgraph.connected_components(graph, directed=False)[0]
-        )
-    return int(most)
