@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-from stored.remake import HERE, MODELS, STEPS, estimates
+from stored.remake import HERE, MODELS, SAMPLES, STEPS, estimates
 
 import pydsse
 
@@ -20,8 +20,11 @@ FILES = sorted(
 )
 
 
-def copy_of(kind):
-    return Path(shutil.copytree(HERE / kind, kind))
+every_format = pytest.mark.parametrize("samples", SAMPLES.values(), ids=[f"format {k}" for k in SAMPLES])
+
+
+def copy_of(kind, samples=HERE):
+    return Path(shutil.copytree(samples / kind, kind))
 
 
 def edit_manifest(folder, change):
@@ -48,8 +51,9 @@ def use(folder):
     return dataset.readings, dataset.truth
 
 
-def test_the_sample_dataset_opens_and_obeys_the_power_flow():
-    dataset = pydsse.load_dataset(HERE / "dataset")
+@every_format
+def test_the_sample_dataset_opens_and_obeys_the_power_flow(samples):
+    dataset = pydsse.load_dataset(samples / "dataset")
     truth, readings = dataset.truth, dataset.readings
     assert dataset.feeder.nodes == pydsse.load_feeder("ieee13").nodes
     solved = pydsse.power_flow(dataset.feeder, truth.power, source=truth.source, state=truth.state)
@@ -62,12 +66,13 @@ def test_the_sample_dataset_opens_and_obeys_the_power_flow():
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_sample_model_gives_the_same_estimates(kind):
-    found, expected = estimates(HERE / kind), np.load(HERE / f"{kind}.npy")
+@every_format
+def test_a_sample_model_gives_the_same_estimates(kind, samples):
+    found, expected = estimates(samples / kind, samples), np.load(samples / f"{kind}.npy")
     np.testing.assert_allclose(found[0], expected[0], rtol=1e-5)
     np.testing.assert_allclose(found[1:], expected[1:], rtol=1e-3)
     np.testing.assert_allclose(
-        found[0], pydsse.load_dataset(HERE / "dataset").truth.voltages[-STEPS:], rtol=0.05
+        found[0], pydsse.load_dataset(samples / "dataset").truth.voltages[-STEPS:], rtol=0.05
     )
 
 
@@ -147,12 +152,13 @@ def test_loading_runs_no_pickle(name):
     assert not Path("ran").exists()
 
 
-def test_every_index_of_a_stored_feeder_is_checked_on_loading():
-    path = copy_of("wls") / "feeder.safetensors"
+@every_format
+def test_every_index_of_a_stored_feeder_is_checked_on_loading(samples):
+    path = copy_of("wls", samples) / "feeder.safetensors"
     arrays, layout = arrays_of(path)
     indices = [name for name, array in arrays.items() if array.dtype.kind == "i" and array.size]
     assert len(indices) > 15
-    for name in [*(each for each in indices if not each.endswith("order")), "/regulators"]:
+    for name in [*(each for each in indices if not each.endswith("order")), *{"/regulators"} & arrays.keys()]:
         for wrong in (-2, 1 << 20):
             changed = arrays[name].copy()
             changed.flat[0] = wrong
@@ -164,8 +170,9 @@ def test_every_index_of_a_stored_feeder_is_checked_on_loading():
 @pytest.mark.parametrize(
     "name", ["wls/feeder.safetensors", "bayes/model.safetensors", "dt/model.safetensors"]
 )
-def test_every_array_of_the_wrong_length_is_refused(name):
-    folder = copy_of(Path(name).parent.name)
+@every_format
+def test_every_array_of_the_wrong_length_is_refused(name, samples):
+    folder = copy_of(Path(name).parent.name, samples)
     arrays, layout = arrays_of(name)
     for key, array in arrays.items():
         if array.ndim and len(array) and key not in ("/ports", "/regulators"):  # these may have any length
