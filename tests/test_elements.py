@@ -21,7 +21,7 @@ new load.lamp phases=1 bus1=y.1.4 kv=0.277 kw=20
 new pvsystem.roof bus1=y.1.2.3.4 kv=0.48 pmpp=50 kva=60
 new autotrans.step buses=[a m] conns=[s w] kvs=[12.47 4.16] kvas=[3000 3000] xhx=2 %rs=[0.2 0.2] %imag=1
 new load.mill bus1=m kv=4.16 kw=400
-new capacitor.bank bus1=b kv=12.47 numsteps=3 kvar=[100 200 300] states=[1 1 0]
+new capacitor.bank bus1=b kv=12.47 numsteps=3 kvar=[200 200 200] states=[1 1 0]
 new capacitor.spare bus1=a kv=12.47 kvar=150 enabled=no
 new reactor.coil bus1=a kv=12.47 kvar=50
 new line.loop bus1=src bus2=b linecode=wire length=4 units=km

@@ -42,7 +42,7 @@ class Element:
     enabled: bool = True
     is_switch: bool = False
     rated_amps: float = 0.0
-    rated_kva: float = np.nan  # of a transformer's first winding, or a capacitor's or a reactor's kvar
+    rated_kva: float = np.nan  # of a transformer's first winding, or a capacitor's kvar
     km: float = 0.0
     windings: tuple[Winding, ...] = ()
 

@@ -104,8 +104,12 @@ def _with_magnetising(engine: Engine, windings: list[Winding]) -> dict[str, Any]
 
 
 def _capacitor_facts(engine: Engine, name: str) -> dict[str, Any]:
-    states = capacitor_states(engine)
-    return {"rated_kva": sum(engine.numbers("kvar")), "status": int(sum(states)) if in_order(states) else 1}
+    """The kvar comes from the capacitance, since a script may give either."""
+    states, phases = capacitor_states(engine), engine.dss.CktElement.NumPhases()
+    kv = engine.number("kv") / (3**0.5 if phases > 1 and engine.text("conn") != "delta" else 1)
+    microsiemens = 2 * np.pi * engine.number("basefreq") * sum(engine.numbers("cuf"))
+    kvar = round(phases * microsiemens * kv**2 / 1000, 6)
+    return {"rated_kva": kvar, "status": int(sum(states)) if in_order(states) else 1}
 
 
 def in_order(states: list[float]) -> bool:
@@ -118,7 +122,6 @@ _OWN_FACTS: dict[str, Callable[[Engine, str], dict[str, Any]]] = {
     "transformer": _transformer_facts,
     "autotrans": _autotransformer_facts,
     "capacitor": _capacitor_facts,
-    "reactor": lambda engine, _: {"rated_kva": engine.number("kvar")},
 }
 
 

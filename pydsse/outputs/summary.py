@@ -55,11 +55,9 @@ class Tally:
         self._worst_sigmas = np.zeros(len(readings.sensors.channels))
         self._channel = pd.Index(readings.sensors.channels.names)
 
-        phase = {name: k for k, name in enumerate(self.feeder.nodes) if self.feeder.phase_nodes[k]}
-        self._buses = [
-            bus for bus in self.feeder.buses.names if all(f"{bus}.{k}" in phase for k in (1, 2, 3))
-        ]
-        self._phases = np.array([[phase[f"{bus}.{k}"] for bus in self._buses] for k in (1, 2, 3)], int)
+        three_phase = np.append(self.feeder.phase_nodes, False)[self.feeder.bus_phases].all(axis=1)
+        self._buses = [self.feeder.buses.names[bus] for bus in np.flatnonzero(three_phase)]
+        self._phases = self.feeder.bus_phases[three_phase].T
         self._unbalance = _RunningMinimum(len(self._buses))
 
     def add(self, estimate: Estimate) -> None:

@@ -34,12 +34,15 @@ class Points:
         self._grounded = np.flatnonzero(feeder.phase_nodes & ~feeder.floating)
         self._pairs = feeder.floating_pairs
         self.node = np.concatenate([self._grounded, self._pairs[:, 0]])
+        # Each point's phase number, and that of its second node or else 0.
+        second = np.pad(feeder.phase[self._pairs[:, 1]], (len(self._grounded), 0))
+        self.phases = np.column_stack([feeder.phase[self.node], second])
         self.bus = feeder.buses.of_node[self.node]
         self.base_volts = feeder.base_volts[self.node]
         self.base_volts[len(self._grounded) :] *= 3**0.5
         self.names = (
             *(feeder.nodes[k] for k in self._grounded),
-            *(f"{feeder.nodes[a]}.{feeder.nodes[b].rsplit('.', 1)[1]}" for a, b in self._pairs),
+            *(f"{feeder.nodes[a]}.{feeder.phase[b]}" for a, b in self._pairs),
         )
 
     def per_unit(self, voltages: np.ndarray) -> np.ndarray:

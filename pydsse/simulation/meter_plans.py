@@ -42,11 +42,11 @@ def _hybrid(feeder: Feeder) -> list[str]:
 
     def across(node: int) -> str:
         """Without a ground, a meter goes between two phases."""
-        bus, number = feeder.nodes[node].rsplit(".", 1)
-        partners = [k for k in (int(number) % 3 + 1, (int(number) + 1) % 3 + 1) if f"{bus}.{k}" in nodes]
-        return f"{bus}.{number}.{partners[0]}" if feeder.floating[node] and partners else feeder.nodes[node]
+        name, number = feeder.nodes[node], feeder.phase[node]
+        present = feeder.bus_phases[feeder.buses.of_node[node]] >= 0
+        partners = [k % 3 + 1 for k in (number, number + 1) if present[k % 3]]
+        return f"{name}.{partners[0]}" if feeder.floating[node] and partners else name
 
-    nodes = set(feeder.nodes)
     head = feeder.source_nodes.tolist()
     loads = some(np.flatnonzero(feeder.loads & feeder.live_devices), 0.85, 1)
     devices = [feeder.devices[k] for k in (*loads, *np.flatnonzero(~feeder.loads & feeder.live_devices))]

@@ -57,7 +57,7 @@ def series(
         given, follows = _from_table(feeder, steps, start, profiles, layout)
     else:
         given, follows = _from_shapes(feeder, steps, start)
-    is_pv = np.array([name.startswith("pvsystem.") for name in feeder.devices], dtype=bool)
+    is_pv = feeder.device_kind == "pvsystem"
     # Beside shaped loads, OpenDSS keeps the others constant.
     made_up = feeder.loads & ~follows[feeder.loads].any()
     for_loads, for_sun = random.spawn(2)

@@ -116,13 +116,14 @@ def voltage_profile(history: History, tree: Tree) -> Chart:
     phases, upstream = tree.phases(points)
     marked = np.argsort(tally.limits.margin(per_unit))[:_MARKED_POINTS]
     traces = []
-    for phase in sorted(set(phases), key=lambda each: (len(each), each)):
-        fed = np.flatnonzero((phases == phase) & (upstream >= 0))
+    for first, second in sorted(set(map(tuple, phases.tolist())), key=lambda each: (each[1] > 0, each)):
+        on_phase = (phases == (first, second)).all(axis=1)
+        fed = np.flatnonzero(on_phase & (upstream >= 0))
         ends = np.column_stack([upstream[fed], fed])
-        own = marked[phases[marked] == phase]
-        first_colour = 3 if "." in phase else 0  # line-to-line voltages have colours of their own
-        colour = COLOURS[(first_colour + int(phase.split(".")[0]) - 1) % len(COLOURS)]
-        name = f"phase {phase.replace('.', '-')}"
+        own = marked[on_phase[marked]]
+        first_colour = 3 if second else 0  # line-to-line voltages have colours of their own
+        colour = COLOURS[(first_colour + first - 1) % len(COLOURS)]
+        name = f"phase {first}-{second}" if second else f"phase {first}"
         traces += [
             go.Scatter(
                 x=segments(ends, km),

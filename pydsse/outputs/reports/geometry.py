@@ -33,13 +33,11 @@ class Tree:
         self.is_schematic = distinct < max(2, _PLACED_SHARE * count)
 
     def phases(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
-        """Each point's phase, and the point that feeds it or −1. Both legs of a split phase have their primary's phase."""
+        """Each point's row of Points.phases, and the point that feeds it or −1. Both legs of a split phase have their primary's."""
         buses = points.bus.tolist()
         angle = self._angles[points.node].tolist()
         at_bus = defaultdict(list)
-        number = [
-            name[len(self._buses.names[bus]) + 1 :] for name, bus in zip(points.names, buses, strict=True)
-        ]
+        number = points.phases.tolist()
         for k, bus in enumerate(buses):
             at_bus[bus].append(k)
         phase = list(number)
@@ -51,9 +49,9 @@ class Tree:
                     for j in feeding
                 ]
                 upstream[k] = feeding[misfit.index(min(misfit))]
-                if len(at_bus[bus]) < 3 and "." not in number[k]:
+                if len(at_bus[bus]) < 3 and not number[k][1]:
                     phase[k] = phase[upstream[k]]
-        return np.array(phase), upstream
+        return np.array(phase).reshape(-1, 2), upstream
 
     def positions(self) -> np.ndarray:
         """(buses, 2)."""
