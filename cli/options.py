@@ -21,38 +21,64 @@ Gaps = Annotated[
     str, Option(help="What a gap takes: reading, meter (its channels together) or outage (many steps).")
 ]
 Report = Annotated[Path | None, Option(help="Write a self-contained HTML page.")]
-SensorsFile = Annotated[Path | None, Option(help="A table channel,sigma, and optionally meter,scale.")]
+SensorsFile = Annotated[
+    Path | None, Option(help="A table channel,sigma or meter,load, perhaps with more columns.")
+]
 
 Limits = Annotated[str, Option(metavar="LOW,HIGH", help="The allowed voltages, per unit.")]
 
-_LAYOUT = {  # by Layout's field: the type, the default and the option
-    "quantities": (
-        list[str],
-        None,
-        Option("--as", metavar="NAME=QUANTITY", help="What a file or a column holds, or ignore."),
-    ),
-    "time_column": (str, None, Option(help="The column of time stamps.")),
+
+def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
+    return Option(*flags, help=text, metavar=metavar)
+
+
+_LAYOUT: dict[str, tuple[type, Any, Any]] = {  # by Layout's field: the type, the default and the option
+    "time_column": (str, None, _option("The column of time stamps.")),
     "day_first": (
         bool,
         None,
-        Option("--day-first/--month-first", help="The order in a date such as 01/02/2024."),
+        _option("The order in a date such as 01/02/2024.", "--day-first/--month-first"),
     ),
-    "timezone": (str, None, Option(help="The zone of local stamps, such as America/Chicago.")),
-    "decimal": (str, None, Option(help="The decimal mark, where a table leaves it open.")),
-    "duplicates": (str, "refuse", Option(help="For two values at one time: refuse, first, last or mean.")),
-    "every": (str, None, Option(help="Round the stamps to a grid, such as 15min.")),
+    "year_first": (bool, False, _option("The order in a date such as 24/01/30.", "--year-first")),
+    "timezone": (str, None, _option("The zone of local stamps, such as America/Chicago.")),
+    "stamps": (str, None, _option("start or end: which end of its interval a row is stamped with.")),
+    "every": (str, None, _option("The length of a step, such as 15min. Faster readings are averaged.")),
+    "energy": (str, None, _option("interval or total: what kWh readings are, where they do not show it.")),
     "energy_hours": (
         float,
         None,
-        Option(help="The interval of kWh readings, where their stamps do not show it."),
+        _option("The interval of kWh readings, where their stamps do not show it."),
     ),
+    "meter_column": (str, None, _option("The column that names each row's meter.")),
+    "decimal": (str, None, _option("The decimal mark, where a table leaves it open.")),
+    "duplicates": (str, "refuse", _option("For two values at one time: refuse, first, last or mean.")),
+    "drop_flags": (str, None, _option("The quality flags whose readings are left out.", metavar="FLAG,...")),
     "unit_check": (
         bool,
         True,
-        Option(
-            "--unit-check/--no-unit-check", help="Refuse readings that are plainly in the wrong unit or sign."
+        _option(
+            "Refuse readings that are plainly in the wrong unit or sign.", "--unit-check/--no-unit-check"
         ),
     ),
+}
+_BY_NAME = {  # those that can be given several times: the flag, its form and its help
+    "quantities": ("--as", "NAME=QUANTITY", "What a file or a column holds, or ignore."),
+    "meters": ("--meter", "NAME=PLACE", "The load, node or line of a meter, or of a file of one meter."),
+    "units": ("--unit", "[NAME=]UNIT", "The unit of a quantity, a column or a file, as in kwh=Wh."),
+    "sigmas": ("--sigma", "[NAME=]SIGMA", "The meters' accuracy, as in v=0.2%."),
+    "mean_over": ("--mean-over", "[NAME=]INTERVAL", "Readings that are means, as in v=15min."),
+    "voltage_base": ("--voltage-base", "[NAME=]VOLTS", "What the nominal voltage reads as, such as 120."),
+    "pt_ratio": (
+        "--pt-ratio",
+        "[NAME=]RATIO",
+        "For readings behind a voltage transformer, such as 7200:120.",
+    ),
+    "ct_ratio": ("--ct-ratio", "[NAME=]RATIO", "For readings behind a current transformer, such as 400:5."),
+    "encoding": ("--encoding", "[NAME=]ENCODING", "Of text that is not UTF-8, such as cp1252."),
+}
+_LAYOUT |= {
+    name: (list[str], None, _option(text, flag, metavar=form))
+    for name, (flag, form, text) in _BY_NAME.items()
 }
 
 
@@ -64,10 +90,12 @@ def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
         from pydsse.tables.layout import Layout
 
         fields = {name: given.pop(name) for name in _LAYOUT}
-        pairs = [text.rpartition("=") for text in fields.pop("quantities") or ()]
-        if not all(name for name, _, _ in pairs):
-            raise InputError("--as takes NAME=QUANTITY, such as --as power_real=p")
-        command(**given, layout=Layout({name: quantity for name, _, quantity in pairs}, **fields))
+        for name, (flag, form, _) in _BY_NAME.items():
+            pairs = [text.rpartition("=") for text in fields[name] or ()]
+            fields[name] = {scope: value for scope, _, value in pairs}
+            if "" in fields[name] and not form.startswith("["):
+                raise InputError(f"{flag} takes {form}, not {fields[name]['']!r}")
+        command(**given, layout=Layout(**fields))
 
     own = [parameter for name, parameter in signature(command).parameters.items() if name != "layout"]
     added = [

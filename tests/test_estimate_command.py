@@ -45,7 +45,7 @@ def test_the_examples_of_the_reference_pages():
     )
     assert len(parse_channels(feeder, channels)) > 15
     Path("sensors.csv").write_text(sensors)
-    assert read_sensor_file("sensors.csv", feeder).meter["busbar kv"] == "v:675.1"
+    assert read_sensor_file("sensors.csv", feeder).by_meter["busbar kv"].channel == "v:675.1"
     for table in tables:
         Path("readings.csv").write_text(table)
         assert read_readings("readings.csv", feeder).values[0, 0] == pytest.approx(1155, abs=1)

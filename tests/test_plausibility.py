@@ -63,6 +63,26 @@ def test_swapped_p_and_q_are_named(series13, frame, steps):
     assert "swapped" in refusal(swapped[:steps], series13.feeder)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_one_swapped_step_is_named_although_power_factors_differ_from_the_models(seed):
+    feeder, random = pydsse.load_feeder("ieee123"), np.random.default_rng(seed)
+    p = feeder.nominal_power.real * random.uniform(0.6, 1.3, len(feeder.devices))
+    q = p * random.uniform(0.1, 0.55, len(p))
+
+    def step(p, q):
+        names = [f"{part}:{name}" for part in "pq" for name in feeder.devices]
+        return pd.DataFrame([[*p, *q]], pd.to_datetime(["2024-06-01 12:00"]), names)
+
+    assert "swapped" in refusal(step(q, p), feeder)
+    assert not refusal(step(0.15 * p, q), feeder)  # PV that nearly meets each load
+
+
+def test_a_slow_meter_among_fast_ones_is_checked(series13):
+    time = pd.date_range("2024-06-01", periods=7200, freq="s")
+    frame = pd.DataFrame({"v:675.1": 2380.0, "p:load.671": pd.Series(1.1e6, time[::900])}, time)
+    assert "W, not kW" in refusal(frame, series13.feeder)
+
+
 def test_a_tap_position_is_named(series13, frame):
     assert "tap positions" in refusal(frame.assign(**{series13.feeder.controls[0]: 9.0}), series13.feeder)
 

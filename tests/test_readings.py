@@ -8,11 +8,15 @@ import zipfile
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 
 import pydsse
 from pydsse import InputError, Layout, PydsseWarning
+from pydsse.tables import by_meter, delimited, formats
 from pydsse.tables.reader import read_readings
 
 CLEAN = """time,p:load.671,v:675.1
@@ -24,6 +28,9 @@ NAMES = ["p:load.671", "v:675.1"]
 TIME = pd.date_range("2024-03-14 10:00", periods=3, freq="15min")
 VALUES = np.array([[1155.5, 2380.25], [np.nan, 2381.5], [0, 2379.75]])
 GERMAN = CLEAN.replace(",", ";").replace(".5", ",5").replace(".25", ",25").replace(".75", ",75")
+IN_UNITS = "time,p:load.671,v:675.1\n" + "".join(
+    f"{time},{p / 1000},{v / 1000}\n" for time, (p, v) in zip(TIME, VALUES, strict=True)
+)
 LONG = "time,channel,value\n" + "".join(
     f"{time},{name},{value}\n"
     for time, row in zip(TIME, VALUES, strict=True)
@@ -72,6 +79,17 @@ SPELLINGS = {
     "month first": CLEAN.replace("2024-03-14", "3/14/24"),
     "month name": CLEAN.replace("2024-03-14", "14 Mar 2024"),
     "long": LONG,
+    "a repeated header": CLEAN.replace(
+        "\n2024-03-14 10:30", "\n\ufefftime,p:load.671,v:675.1\n2024-03-14 10:30"
+    ),
+    "units in the header": IN_UNITS.replace("671,v:675.1", "671 (MW),v:675.1 [kV]"),
+    "units as last words": IN_UNITS.replace("671,v:675.1", "671 MW,v:675.1/kV"),
+    "a row of units": IN_UNITS.replace("675.1\n", "675.1\n,MW,kV\n"),
+    "a column of units": "time,tag,value,unit\n"
+    + "".join(
+        f"{t},p:load.671,{p / 1000},MW\n{t},v:675.1,{v},V\n" for t, (p, v) in zip(TIME, VALUES, strict=True)
+    ),
+    "any name for the key": LONG.replace("channel", "Signal").replace("value", "Wert"),
 }
 
 
@@ -106,6 +124,13 @@ FRAMES = {
     "text": lambda frame: frame.astype(str).set_axis(TIME.astype(str)),
     "nullable": lambda frame: frame.astype("Float64"),
     "categories": lambda frame: pd.read_csv(io.StringIO(LONG.replace(",p:", ", P:", 1)), dtype="category"),
+    "periods": lambda frame: frame.to_period("15min"),
+    "dates beside times": lambda frame: frame.assign(date=TIME.normalize(), time=TIME.time).reset_index(
+        drop=True
+    ),
+    "dates beside durations": lambda frame: frame.assign(
+        date=TIME.date, time=TIME - TIME.normalize()
+    ).reset_index(drop=True),
     "reversed": lambda frame: frame[::-1],
     "long": lambda frame: frame.rename_axis(index="time", columns="channel").melt(ignore_index=False),
 }
@@ -114,6 +139,16 @@ FRAMES = {
 @pytest.mark.parametrize("shape", FRAMES)
 def test_data_frames_read_alike(feeder, shape):
     assert_clean(read_readings(FRAMES[shape](pd.DataFrame(VALUES, TIME, NAMES)), feeder))
+
+
+def test_parquet_with_string_views_or_periods(feeder):
+    table = pa.Table.from_pandas(pd.read_csv(io.StringIO(LONG), parse_dates=["time"]))
+    pyarrow.parquet.write_table(
+        table.set_column(1, "channel", table["channel"].cast(pa.string_view())), "views.parquet"
+    )
+    assert_clean(read_readings("views.parquet", feeder))
+    pd.DataFrame(VALUES, TIME, NAMES).to_period("15min").to_parquet("periods.parquet")
+    assert_clean(read_readings("periods.parquet", feeder))
 
 
 def test_a_clean_frame_is_not_copied_and_its_channels_are_kept(feeder):
@@ -150,8 +185,13 @@ def test_an_infinity_in_a_frame_is_refused(feeder):
         ),
         ('time,p:load.671\n2024-03-14,"1,155"\n', "--decimal", Layout(decimal=".")),
         (CLEAN.replace("time", "when"), "--time-column", Layout(time_column="When")),
-        (CLEAN.replace("v:675.1", "quality"), "--as quality=ignore", Layout({"quality": "ignore"})),
-        (LONG.replace("\n", ",ok\n"), "--as ok=ignore", Layout({"ok": "ignore"})),
+        (CLEAN.replace("v:675.1", "v:999.1"), "--as v:999.1=ignore", Layout({"v:999.1": "ignore"})),
+        ("time,671\n2024-03-14,5\n", "--as readings=p", Layout({"readings": "p"})),
+        ("time,kW\n2024-03-14,5\n", "--meter readings=load.671", Layout(meters={"readings": "671"})),
+        ("time,p:load.671\n2024-03-14,990\n2024-03-15,1.288\n", "--decimal", Layout(decimal=",")),
+        ("time;v:675.1\n2024-03-14;2.380\n", "--decimal", Layout(decimal=",")),
+        (CLEAN.replace("2024-03-14", "24/03/14"), "--day-first or --year-first", Layout(year_first=True)),
+        ("time,v:675.1\n2024-03-14 10:00 CST,2400\n", "--timezone", Layout(timezone="America/Chicago")),
         ("time,kwh:load.671\n2024-03-14,5\n", "--energy-hours", Layout(energy_hours=1)),
     ],
 )
@@ -168,9 +208,11 @@ def test_a_message_names_the_option_that_settles_it(feeder, text, message, layou
         (CLEAN.splitlines()[0], "no rows"),
         (CLEAN.replace("load.671", "laod.671"), r"the nearest is p:load\.671"),
         (CLEAN.replace("v:675.1", "P:Load.671"), "two columns named"),
-        (CLEAN.replace("2381.5", "#DIV/0!"), "'#DIV/0!' in column v:675.1 is not a number"),
+        (CLEAN.replace("2381.5", "2381 kV"), "not numbers: '2381 kV' in column v:675.1, row 3"),
+        (CLEAN.replace("v:675.1", "v:675.1 (kW)"), "not a unit of v:675.1"),
+        (CLEAN.replace("671", "671 (hp)"), r"\(hp\) is not a unit"),
         (CLEAN + "2024-03-14 10:45,1\n", "has 2 cells"),
-        (CLEAN + "Total,1,2\n", "'Total' is not a date"),
+        (CLEAN + "Total,1,2\n", "not a date and time: 'Total' in row 5"),
         (CLEAN + ",1,2\n", "no time"),
         (CLEAN.replace("10:15", "10:15Z"), "has an offset"),
         ("time,v:701.1,v:702.1,p:load.s701a\n2024-03-14,1,2,3\n", "for another feeder"),
@@ -179,12 +221,6 @@ def test_a_message_names_the_option_that_settles_it(feeder, text, message, layou
 def test_bad_tables_are_refused(feeder, text, message):
     with pytest.raises(InputError, match=message):
         read_readings(saved(text), feeder)
-
-
-def test_other_encodings_are_refused(feeder):
-    Path("readings.csv").write_text(CLEAN, "utf-16")
-    with pytest.raises(InputError, match="UTF-8"):
-        read_readings("readings.csv", feeder)
 
 
 @pytest.mark.parametrize("day", ["2024-03-10", "2024-11-03"])
@@ -239,23 +275,190 @@ def test_a_misspelt_sensors_column_is_refused_and_another_is_noted(feeder):
         )
 
 
-def test_energy_is_the_mean_power_of_the_interval_that_it_ends(feeder):
-    volts = pd.DataFrame({"v:675.1": 2400.0}, pd.date_range("2024-03-14 00:15", periods=8, freq="15min"))
-    energy = pd.DataFrame({"kwh:load.671": [10, 20, 40]}, volts.index[[1, 3, 7]])
-    readings = read_readings([energy, volts], feeder)
-    np.testing.assert_equal(readings.values[:, 0], [20, 20, 40, 40, np.nan, np.nan, 80, 80])
-    with pytest.raises(InputError, match="longer than the intervals"):
-        read_readings(energy, feeder, layout=Layout(every="2h", duplicates="mean"))
+def test_an_encoding_is_an_option(feeder):
+    sensors = saved("channel,meter\np:load.671,Zähler\n", "sensors.csv")
+    for encoding in ("cp1252", "utf-16"):
+        Path("readings.csv").write_text(CLEAN.replace("p:load.671", "Zähler"), encoding)
+        with pytest.raises(InputError, match=f"--encoding readings={encoding}"):
+            read_readings("readings.csv", feeder, sensors)
+        for given in (encoding, {"readings": encoding}):
+            assert_clean(read_readings("readings.csv", feeder, sensors, Layout(encoding=given)))
 
 
-def test_a_register_is_refused_but_a_rising_load_is_not(feeder):
-    time, rising = pd.date_range("2024-03-14", periods=12, freq="15min"), 10 + np.arange(12) / 2
-    assert read_readings(pd.DataFrame({"kwh:load.671": rising}, time), feeder).values[0, 0] == 40
-    with pytest.raises(InputError, match="register"):
-        read_readings(pd.DataFrame({"kwh:load.671": 48_000 + rising.cumsum()}, time), feeder)
+def test_status_words_are_gaps_and_are_counted(feeder):
+    text = CLEAN + "2024-03-14 10:45,Comm Fail,#DIV/0!\n2024-03-14 11:00,Comm Fail,[-11059] No Good Data\n"
+    with pytest.warns(PydsseWarning, match=r"gaps \(4\): 'Comm Fail' \(2\)"):
+        readings = read_readings(saved(text), feeder)
+    assert_clean(readings[:3])
+    assert np.isnan(readings.values[3:]).all() and len(readings) == 5
 
 
-def test_every_aligns_stamps_that_are_seconds_apart(feeder):
-    text = LONG.replace(":00,v", ":07,v")
-    assert len(read_readings(saved(text), feeder)) == 6
-    assert_clean(read_readings(saved(text), feeder, layout=Layout(every="15min")))
+@pytest.mark.parametrize(
+    ("dropped", "kept"),
+    [(None, [1, 0, 1, 1]), ("x", [1, 1, 0, 1]), (["Estimated", "X"], [1, 0, 0, 1]), ("", [1] * 4)],
+)
+def test_flags_drop_their_readings(feeder, dropped, kept, recwarn):
+    flags = ["Actual", "Estimated", "X", ""]
+    rows = [f"671,2024-03-14 10:{15 * k:02},250,{flag}\n" for k, flag in enumerate(flags)]
+    readings = read_readings(
+        saved("meter,time,kwh,Quality\n" + "".join(rows)), feeder, layout=Layout(drop_flags=dropped)
+    )
+    np.testing.assert_array_equal(readings.values[:, 0], np.where(kept, 1000, np.nan))
+    assert len(recwarn) == (2 if dropped is None else not all(kept))
+
+
+def test_a_flag_is_about_the_column_that_it_names(feeder):
+    rows = zip(
+        CLEAN.replace(",,", ",7,").splitlines(), ["p:load.671 quality", "Good", "Bad", "Good"], strict=True
+    )
+    with pytest.warns(PydsseWarning, match="flagged"):
+        assert_clean(read_readings(saved("".join(f"{row},{flag}\n" for row, flag in rows)), feeder))
+
+
+@pytest.mark.parametrize("text", [CLEAN, LONG])
+def test_extra_columns_are_left_out_with_a_note(feeder, text):
+    header, *rows = text.splitlines()
+    text = "\n".join([f"{header},Operator,Temperature", *(f"{row},Ann,21.5" for row in rows)])
+    with pytest.warns(PydsseWarning, match="left out .2.: 'operator', 'temperature'"):
+        assert_clean(read_readings(saved(text), feeder))
+
+
+def test_a_refusal_lists_every_problem_with_its_file_and_row(feeder):
+    first = saved(
+        "Title\n" + CLEAN.replace("2381.5", "23x1") + "\n,\n2024-03-14 10:45,1\nlater,1,1O\n", "a.csv"
+    )
+    second = saved(CLEAN.replace("load.671", "laod.671"), "b.csv")
+    with pytest.raises(InputError) as refusal:
+        read_readings([first, second, "c.csv"], feeder)
+    for part in ("'23x1' in column v:675.1, row 4", "row 8 has 2 cells", "'1O' in column v:675.1, row 9"):
+        assert part in str(refusal.value)
+    for part in (
+        "a.csv has cells that are not a date and time: 'later' in row 9",
+        "b.csv",
+        "nearest is p:load.671",
+        "c.csv",
+    ):
+        assert part in str(refusal.value)
+
+
+def test_a_header_repeated_with_other_columns_is_refused(feeder):
+    with pytest.raises(InputError, match="'time' in row 5"):
+        read_readings(saved(CLEAN + "time,v:675.1,p:load.671\n2024-03-14 10:45,2380,1100\n"), feeder)
+
+
+@pytest.mark.parametrize(
+    ("written", "layout", "meant"),
+    [
+        ("2024013117", {}, "2024-01-31 17:00"),
+        ("202401312400", {}, "2024-02-01 00:00"),
+        ("20240131174530", {}, "2024-01-31 17:45:30"),
+        ("1706723100", {}, "2024-01-31 17:45Z"),
+        ("45322.75", {}, "2024-01-31 18:00"),
+        ("31-JAN-24 05.45.00.000000 PM", {}, "2024-01-31 17:45"),
+        ("31.01.24 17.45", {}, "2024-01-31 17:45"),
+        ("24/01/31 17:45", {"year_first": True}, "2024-01-31 17:45"),
+        ("24/01/31 17:45", {"day_first": True}, "2031-01-24 17:45"),
+        ("2024-01-31 17:45 EST", {}, "2024-01-31 22:45Z"),
+        ("2024-07-31 5:45 PM CEST", {}, "2024-07-31 15:45Z"),
+        ("2024-01-31 17:45 CST", {"timezone": "America/Chicago"}, "2024-01-31 23:45Z"),
+        ("2024-01-31 17:45 IST", {"timezone": "Asia/Kolkata"}, "2024-01-31 12:15Z"),
+    ],
+)
+def test_ways_to_write_a_time(feeder, written, layout, meant):
+    readings = read_readings(saved(f"time,v:675.1\n{written},2400\n"), feeder, layout=Layout(**layout))
+    assert readings.time[0] == pd.Timestamp(meant)
+
+
+def test_a_header_that_says_utc_is_believed(feeder):
+    readings = read_readings(
+        saved(CLEAN.replace("time", "Time (UTC)")), feeder, layout=Layout(timezone="Asia/Tokyo")
+    )
+    assert readings.time.tolist() == TIME.tz_localize("UTC").tolist()
+
+
+@pytest.mark.parametrize(
+    ("day", "hours"),
+    [
+        ("2024-03-10", [1, 2, *range(4, 25)]),
+        ("2024-11-03", [1, 2, *range(2, 25)]),
+        ("2024-03-10", [1, *range(3, 25)]),
+    ],
+)
+def test_hour_ending_stamps_across_clock_changes(feeder, day, hours):
+    text = "Date,Hour Ending,kwh:load.671\n" + "".join(
+        f"{day},{hour},{1000 + k % 3}\n" for k, hour in enumerate(hours)
+    )
+    readings = read_readings(saved(text), feeder, layout=Layout(timezone="America/Chicago"))
+    assert (
+        readings.time.tolist()
+        == pd.date_range(day, periods=len(hours) + 1, freq="h", tz="America/Chicago")[1:].tolist()
+    )
+    assert readings.values[:, 0].tolist() == [1000 + k % 3 for k in range(len(hours))]
+
+
+def test_meters_that_ignore_summer_time_are_told_apart_from_hour_ending_ones(feeder):
+    frame = pd.DataFrame({"v:675.1": 2400.0}, pd.date_range("2024-03-10", periods=5, freq="h"))
+    with pytest.raises(InputError, match="do not exist"):
+        read_readings(frame, feeder, layout=Layout(timezone="America/Chicago"))
+
+
+def workbook(rows):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    book.save("readings.xlsx")
+    return "readings.xlsx"
+
+
+def test_a_workbook_is_read_whole_whatever_size_it_states(feeder):
+    pd.DataFrame(VALUES, TIME.rename("time"), NAMES).to_excel("whole.xlsx")
+    with zipfile.ZipFile("whole.xlsx") as whole, zipfile.ZipFile("stale.xlsx", "w") as stale:
+        for name in whole.namelist():
+            stale.writestr(name, whole.read(name).replace(b'ref="A1:C4"', b'ref="A1:B2"'))
+    assert_clean(read_readings("stale.xlsx", feeder))
+
+
+def test_a_formula_without_a_value_is_named(feeder):
+    with pytest.raises(InputError, match="formulas in B2 have no stored value"):
+        read_readings(workbook([["time", "p:load.671"], [TIME[0], "=1000+100"]]), feeder)
+
+
+def test_the_numbers_of_a_workbook_are_never_in_doubt(feeder):
+    rows = [
+        ["time", "p:load.671", "q:load.671"],
+        [None, "kW", "kvar"],
+        [TIME[0], 990, 990],
+        [TIME[1], 1.288, 1.288],
+    ]
+    assert read_readings(workbook(rows), feeder).values.tolist() == [[990, 990], [1.288, 1.288]]
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "frame"])
+@pytest.mark.parametrize("order", ["time", "meter", "none"])
+def test_a_table_in_many_batches_reads_as_pandas_pivots_it(feeder, monkeypatch, kind, order):
+    monkeypatch.setattr(formats, "BATCH_ROWS", 700)
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 20_000)
+    monkeypatch.setattr(by_meter, "METERS_TOGETHER", 4)
+    random = np.random.default_rng(0)
+    time = pd.date_range("2024-03-11", periods=250, freq="15min")
+    table = pd.MultiIndex.from_product([time, feeder.devices], names=["time", "meter"]).to_frame(index=False)
+    table["kw"] = random.uniform(0, 100, len(table)).round(2)
+    table = table.sample(frac=0.9, random_state=0)
+    table = table if order == "none" else table.sort_values([order, "time"])
+    source = {"csv": "readings.csv", "parquet": "readings.parquet"}.get(kind, table)
+    table.to_csv("readings.csv", index=False, date_format="%d/%m/%Y %H:%M")  # the first days could be months
+    table.to_parquet("readings.parquet", index=False, row_group_size=300)
+    expected = table.pivot(index="time", columns="meter", values="kw").add_prefix("p:")
+    found = read_readings(source, feeder).to_frame()
+    assert found.index.tolist() == time.tolist()
+    np.testing.assert_array_equal(found[expected.columns], expected)
+
+
+def test_a_late_batch_may_hold_words_and_its_rows_are_counted_on(feeder, monkeypatch):
+    monkeypatch.setattr(delimited, "PIECE_BYTES", 1000)
+    rows = [f"{time},2400.5" for time in pd.date_range("2024-03-14", periods=300, freq="min")]
+    rows[250] = rows[250].replace("2400.5", "Bad")
+    with pytest.warns(PydsseWarning, match="'Bad'"):
+        assert read_readings(saved("\r\n".join(["time,v:675.1", *rows])), feeder).counts == 299
+    with pytest.raises(InputError, match="row 302"):
+        read_readings(saved("\r\n".join(["time,v:675.1", *rows, "2024-03-15,1x"])), feeder)

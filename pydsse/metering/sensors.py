@@ -37,10 +37,6 @@ class Sensors:
             self, absolute=np.where(power, 0, self.absolute), share=np.where(power, share, self.share)
         )
 
-    def as_power(self, hours: float | np.ndarray) -> "Sensors":
-        """With the sigmas of energy channels turned from kWh into the kW that they hold in memory."""
-        return replace(self, absolute=self.absolute / np.where(self.channels.is_energy, hours, 1))
-
 
 def default_sensors(channels: Channels) -> Sensors:
     absolute = np.array([QUANTITY[name].sigma for name in channels.quantity], dtype=float)

@@ -16,7 +16,6 @@ from pydsse.storage import staging
 from pydsse.tables.cells import Source
 from pydsse.tables.layout import Layout
 from pydsse.tables.plausibility import read_plausible
-from pydsse.tables.sensor_file import SensorFile
 
 Subject = Estimator | Feeder | staging.PathLike
 
@@ -34,7 +33,7 @@ def prepare(
         subject = load_model(Path(subject).expanduser(), device)
     if isinstance(subject, Estimator):
         feeder = subject.feeder
-        known = SensorFile.of(subject.sensors)
+        known = subject.sensors
     elif isinstance(subject, Feeder | str | os.PathLike):
         feeder = as_feeder(subject)
         known = None

@@ -6,10 +6,13 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
+from xml.etree.ElementTree import ParseError
 
 import numpy as np
 import pandas as pd
@@ -19,46 +22,146 @@ import pyarrow.compute as pc
 from pydsse import limits
 from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
-from pydsse.tables.formats import NameTest, from_frame, from_parquet, from_text, from_workbook
-from pydsse.tables.numbers import NotANumberError, to_floats
+from pydsse.tables import delimited, green_button, nem12
+from pydsse.tables.findings import Findings, option
+from pydsse.tables.formats import NameTest, Sheet, from_frame, from_parquet, is_text
+from pydsse.tables.headings import unit_named
+from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
+from pydsse.tables.workbooks import from_workbook
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
-_BLANKS = pa.array(["", "-", "--", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"])
+_BLANKS = ["", "-", "--", "---", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"]
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    KeyError,
+    csv.Error,
+    zlib.error,
+    lzma.LZMAError,
+    zipfile.BadZipFile,
+    ParseError,
+    pa.ArrowException,
+)
 
 
 @dataclass(frozen=True)
 class Cells:
+    """Some rows of a table."""
+
     label: str  # for messages
-    stem: str
     columns: dict[str, pa.ChunkedArray]  # by normalised name; text is trimmed, and a blank cell is null
-    decimal: str | None = None
-    comma_is_likely: bool = False
+    rows: np.ndarray  # their numbers in the file
 
     def text(self, name: str) -> pa.ChunkedArray:
         return self.columns[name].cast(pa.string())
 
-    def numbers(self, names: Sequence[str]) -> np.ndarray:
-        """(rows, names), stored column by column, with NaN for a blank cell."""
-        return self._floats({name: self.columns[name] for name in names})
-
-    def percentages(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The numbers, with 1% as 0.01, and which of them had a percent sign."""
-        text = self.text(name)
-        signed = pc.ends_with(text, "%").fill_null(False).to_numpy()
-        return self._floats({name: pc.utf8_rtrim(text, "% \xa0")})[:, 0] / np.where(signed, 100, 1), signed
-
-    def _floats(self, columns: dict[str, pa.ChunkedArray]) -> np.ndarray:
-        try:
-            return to_floats(columns, self.decimal, self.comma_is_likely)
-        except NotANumberError as error:
-            raise InputError(f"{self.label}: {error}") from None
+    def filtered(self, kept: np.ndarray) -> "Cells":
+        mask = pa.array(kept)
+        return Cells(
+            self.label, {name: each.filter(mask) for name, each in self.columns.items()}, self.rows[kept]
+        )
 
 
-def distinct(column: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
-    """For a column without blanks: each row's index into the texts that occur, and those texts."""
+class Table:
+    """A table that is open for reading. Its names are normalised."""
+
+    def __init__(self, label: str, stem: str, sheet: Sheet) -> None:
+        limits.require(len(sheet.headings), limits.CHANNELS, f"columns in {label}")
+        self.label = label
+        self.stem = stem
+        self.sheet = sheet
+        self._position: dict[str, int] = {}
+        for k, written in enumerate(sheet.headings):
+            name = normalised(written)
+            if not name and not any(cell.strip() for cell in sheet.sample(k)):
+                continue
+            name = name or ("index" if k == 0 else f"column {k + 1}")
+            if self._position.setdefault(name, k) != k:
+                raise InputError(f"{label} has two columns named {name}")
+        self.names = list(self._position)
+        if not self.names:
+            raise InputError(f"{label} is empty")
+        self._second_header: dict[str, str] = {}
+
+    def sample(self, name: str) -> list[str]:
+        """The column's first cells that are not blank, normalised."""
+        cells = self.sheet.sample(self._position[name])[bool(self._second_header) :]
+        return [cell for cell in map(normalised, cells) if cell not in _BLANKS and cell != name]
+
+    def holds_timestamps(self, name: str) -> bool:
+        return bool(self.sheet.kinds) and pa.types.is_timestamp(self.sheet.kinds[self._position[name]])
+
+    def take_units(self, times: Sequence[str]) -> dict[str, str]:
+        """The cells of a row of units under the header, which is then no longer part of the table."""
+
+        def first(name: str) -> str:
+            return normalised(next(iter(self.sheet.sample(self._position[name])), ""))
+
+        if not any(re.search(r"\d", first(name)) for name in times):
+            row = {name: first(name) for name in self.names}
+            if any(unit_named(cell) for cell in row.values()):
+                self._second_header = row
+        return self._second_header
+
+    def batches(
+        self, names: Sequence[str], numeric: Sequence[str] = (), decimal: str = "."
+    ) -> Iterator[Cells]:
+        """Without empty rows and repeated headers. `numeric` columns may come as numbers, or else as text."""
+        positions = [self._position[name] for name in names]
+        with _refusing_damage(self.label, self.stem):
+            for columns, rows in self.sheet.batches(positions, {self._position[n] for n in numeric}, decimal):
+                tidy = {name: _tidied(column) for name, column in zip(names, columns, strict=True)}
+                cells = self._without_headers(Cells(self.label, tidy, rows))
+                if all(column.null_count for column in cells.columns.values()):
+                    filled = reduce(pc.or_, (column.is_valid() for column in cells.columns.values()))
+                    cells = cells.filtered(filled.to_numpy())
+                if len(cells.rows):
+                    yield cells
+
+    def _without_headers(self, cells: Cells) -> Cells:
+        """Files that were joined end to end repeat theirs. One with other columns stays, and is refused."""
+        kinds = (column.type for column in cells.columns.values())
+        if not all(is_text(kind) or pa.types.is_dictionary(kind) for kind in kinds):
+            return cells
+        for header in filter(None, ({name: name for name in self.names}, self._second_header)):
+            rows = np.arange(len(cells.rows))
+            # A named column comes first, since a blank heading also matches every blank cell.
+            for name in sorted(cells.columns, key=lambda name: not header[name]):
+                column = (
+                    cells.columns[name].take(rows) if len(rows) < len(cells.rows) else cells.columns[name]
+                )
+                codes, first = distinct([column])
+                texts = column.take(first).to_pylist()
+                same = np.array(
+                    [normalised(text or "").lstrip("\ufeff") == header[name] for text in texts], bool
+                )
+                rows = rows[same[codes] | (header[name] in _BLANKS and column.is_null().to_numpy())]
+                if not len(rows):
+                    break
+            else:
+                cells = cells.filtered(~np.isin(np.arange(len(cells.rows)), rows))
+        return cells
+
+
+def distinct(columns: Sequence[pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray]:
+    """A code for each row, equal where all the columns are, and the first row that has each code."""
+    codes, count = _codes(columns[0])
+    for column in columns[1:]:
+        more, kinds = _codes(column)
+        codes, count = _codes(pa.chunked_array([codes.astype(np.int64) * kinds + more]))
+    first = np.full(count, -1, np.int32)
+    first[codes[::-1]] = np.arange(len(codes) - 1, -1, -1, dtype=np.int32)
+    if (used := first >= 0).all():
+        return codes, first
+    return (np.cumsum(used, dtype=np.int32) - 1).take(codes), first[used]
+
+
+def _codes(column: pa.ChunkedArray) -> tuple[np.ndarray, int]:
     coded = column.dictionary_encode().combine_chunks()
-    index, used = pd.factorize(coded.indices.to_numpy())
-    return index, coded.dictionary.take(used).cast(pa.string()).to_pylist()
+    count = len(coded.dictionary)
+    indices = coded.indices.cast(pa.int32())
+    return (indices.fill_null(count) if indices.null_count else indices).to_numpy(), count + 1
 
 
 def existing_file(source: Source, what: str) -> Path:
@@ -71,88 +174,84 @@ def existing_file(source: Source, what: str) -> Path:
     return path
 
 
-def read_cells(
-    source: Source,
-    what: str,
-    is_heading: NameTest,
-    decimal: str | None = None,
-    is_number: NameTest = lambda name: False,
-) -> Cells:
-    """`is_heading` recognises a column's name, which tells the header from a title above it.
+def stem_of(source: Source, what: str) -> str:
+    """The name by which options and the sensors file refer to a table."""
+    if not isinstance(source, str | os.PathLike):
+        return what
+    return re.sub(
+        r"(\.(csv|tsv|txt|xml|parquet|pq|xlsx|xlsm|gz|bz2|xz|zip))+$", "", normalised(Path(source).name)
+    )
 
-    `is_number` marks the columns whose text is not needed if all of it is plain numbers.
-    """
+
+def open_table(source: Source, what: str, is_heading: NameTest, layout: Layout, findings: Findings) -> Table:
+    """`is_heading` recognises a column's name, which tells the header from a title above it."""
+    stem = stem_of(source, what)
     if isinstance(source, pd.DataFrame):
-        try:
-            return _cells(f"the {what} table", what, *from_frame(source), decimal)
-        except pa.ArrowException as error:
-            raise InputError(f"the {what} table cannot be read: {error}") from None
+        with _refusing_damage(f"the {what} table", stem):
+            return Table(f"the {what} table", stem, from_frame(source))
     path = existing_file(source, what)
-    stem = re.sub(r"(\.(csv|tsv|txt|parquet|pq|xlsx|gz|bz2|xz|zip))+$", "", path.name.lower())
-    if path.suffix.lower() in (".xls", ".ods"):
+    encodings = layout.by_name("encoding")
+    encoding = encodings.get(stem) or (encodings.get("") if what == "readings" else None) or "utf-8"
+    with _refusing_damage(str(path), stem):
+        return Table(str(path), stem, _sheet(path, encoding, is_heading, layout, findings))
+
+
+def _sheet(path: Path, encoding: str, is_heading: NameTest, layout: Layout, findings: Findings) -> Sheet:
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".ods"):
         raise InputError(f"{path} is in a format that pydsse does not read; save it as xlsx or CSV")
+    if suffix in (".parquet", ".pq"):
+        return from_parquet(path)
+    if suffix in (".xlsx", ".xlsm"):
+        return from_workbook(path, is_heading, layout.decimal)
+    if green_button.is_xml(path):
+        return green_button.from_xml(path, findings)
+    lines = delimited.first_lines(path, encoding)
+    if nem12.is_nem12(lines):
+        return nem12.from_nem12(path, encoding, findings)
+    return delimited.from_text(path, encoding, lines, is_heading, findings)
+
+
+def read_cells(source: Source, what: str, is_heading: NameTest, layout: Layout = DEFAULT_LAYOUT) -> Cells:
+    """The whole of a small table. Raises InputError if it cannot be read."""
+    findings = Findings(allows_remarks=False)
+    table = open_table(source, what, is_heading, layout, findings)
+    parts = list(table.batches(table.names))
+    findings.raise_problems()
+    findings.give_notes()
+    columns = {
+        name: pa.chunked_array([chunk for part in parts for chunk in part.text(name).chunks], pa.string())
+        for name in table.names
+    }
+    return Cells(table.label, columns, np.concatenate([np.zeros(0, int), *(part.rows for part in parts)]))
+
+
+@contextmanager
+def _refusing_damage(label: str, stem: str) -> Iterator[None]:
     try:
-        if path.suffix.lower() in (".parquet", ".pq"):
-            return _cells(str(path), stem, *from_parquet(path), decimal)
-        if path.suffix.lower() in (".xlsx", ".xlsm"):
-            return _cells(str(path), stem, *from_workbook(path, is_heading), decimal)
-        names, columns, delimiter = from_text(path, is_heading, is_number if decimal != "," else None)
-        return _cells(str(path), stem, names, columns, decimal, delimiter == ";")
+        yield
     except InputError:
         raise
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        KeyError,
-        csv.Error,
-        zlib.error,
-        lzma.LZMAError,
-        zipfile.BadZipFile,
-        pa.ArrowException,
-    ) as error:
-        hint = "; save it as UTF-8" if "UTF" in str(error).upper() else ""
-        raise InputError(f"{path} cannot be read: {' '.join(str(error).split())[:200]}{hint}") from None
-
-
-def _cells(
-    label: str,
-    stem: str,
-    names: Sequence[Any],
-    columns: Sequence[Any],
-    decimal: str | None,
-    comma_is_likely: bool = False,
-) -> Cells:
-    limits.require(len(names), limits.CHANNELS, f"columns in {label}")
-    kept: dict[str, pa.ChunkedArray] = {}
-    for position, (written, column) in enumerate(zip(names, columns, strict=True), 1):
-        name, column = normalised(written), _tidied(column)
-        if not name and column.null_count == len(column):
-            continue
-        name = name or ("index" if position == 1 else f"column {position}")
-        if name in kept:
-            raise InputError(f"{label} has two columns named {name}")
-        kept[name] = column
-    if not kept:
-        raise InputError(f"{label} is empty")
-    if all(column.null_count for column in kept.values()):
-        filled = pa.array(np.logical_or.reduce([column.is_valid().to_numpy() for column in kept.values()]))
-        kept = {name: column.filter(filled) for name, column in kept.items()}
-    return Cells(label, stem, kept, decimal, comma_is_likely)
+    except _DAMAGE as error:
+        message = f"{label} cannot be read: {' '.join(str(error).split())[:200]}"
+        if isinstance(error, UnicodeError) or "UTF8" in str(error):
+            examples = " or ".join(option("--encoding", stem, name) for name in ("cp1252", "utf-16"))
+            message += f"; save it as UTF-8, or name its encoding, as in {examples}"
+        raise InputError(message) from None
 
 
 def _tidied(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(column.type):
         whole = column.combine_chunks()
-        return pa.chunked_array(
-            _tidied(pa.chunked_array(whole.dictionary))
-            .combine_chunks()
-            .dictionary_encode()
-            .take(whole.indices)
-        )
-    if not (pa.types.is_string(column.type) or pa.types.is_large_string(column.type)):
+        entries = _tidied(pa.chunked_array([whole.dictionary])).combine_chunks()
+        if entries.equals(whole.dictionary):
+            return pa.chunked_array([whole])
+        return pa.chunked_array([entries.dictionary_encode().take(whole.indices)])
+    if not is_text(column.type):
         return column
-    column = pc.utf8_trim_whitespace(column)
-    if not len(column) or (pc.min(pc.binary_length(column)).as_py() or 0) > 4:
+    column = pc.utf8_trim_whitespace(
+        column.cast(pa.string()) if pa.types.is_string_view(column.type) else column
+    )
+    if not len(column) or (pc.min(pc.binary_length(column)).as_py() or 0) > max(map(len, _BLANKS)):
         return column
-    return pc.if_else(pc.is_in(pc.ascii_lower(column), _BLANKS), None, column)
+    return pc.if_else(pc.is_in(pc.ascii_lower(column), pa.array(_BLANKS)), None, column)

@@ -1,45 +1,62 @@
-"""The names and columns of a DataFrame, or of a Parquet, xlsx or delimited file."""
+"""The headings and columns of a DataFrame or a Parquet file, and what all formats have in common."""
 
-import bz2
-import contextlib
-import csv
-import gzip
-import io
-import itertools
-import lzma
-import zipfile
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, TypeAlias
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.csv
 import pyarrow.parquet
 
 from pydsse import limits
-from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 
-NameTest = Callable[[str], bool]
-_REPEATED_TEXT = pa.dictionary(pa.int32(), pa.string())
-_SAMPLE_LINES = 50
-_LINE_CHARACTERS = 1 << 26
+NameTest: TypeAlias = Callable[[str], bool]
+Batch: TypeAlias = tuple[Sequence[pa.ChunkedArray], np.ndarray]  # columns, and the number of each row
+SAMPLE_ROWS = 50
+BATCH_ROWS = 1 << 21
 
 
-def _require_room(size_bytes: int, path: Path) -> None:
-    limits.require(size_bytes, limits.FILE_BYTES, f"bytes in {path}, unpacked")
-    limits.require_memory(2 * size_bytes, f"reading {path}", "split it by time")
+@dataclass(frozen=True)
+class Sheet:
+    """A table as its format gives it."""
+
+    headings: Sequence[Any]
+    sample: Callable[[int], Sequence[str]]  # a column's first cells
+    # Takes the columns to read, those of them that may be parsed as numbers, and the decimal mark for that.
+    batches: Callable[[Sequence[int], set[int], str], Iterator[Batch]]
+    title: Sequence[Sequence[str]] = field(default_factory=list)  # the rows above the header
+    delimiter: str = ""
+    decimal: str | None = None  # where the format settles it
+    kinds: Sequence[pa.DataType] = ()  # of the columns, where the format has types
 
 
-def from_parquet(path: Path) -> tuple[list[str], list[pa.ChunkedArray]]:
-    file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True, pre_buffer=False)
-    _require_room(8 * file.metadata.num_rows * file.metadata.num_columns, path)
-    table = file.read()
-    return table.column_names, table.columns
+def in_memory(
+    headings: Sequence[Any], columns: Sequence[pa.ChunkedArray], first_row: int = 1, **rest: Any
+) -> Sheet:
+    def batches(wanted: Sequence[int], numeric: set[int], decimal: str) -> Iterator[Batch]:
+        rows = len(columns[0])
+        for first in range(0, rows, BATCH_ROWS):
+            numbers = first_row + np.arange(first, min(first + BATCH_ROWS, rows))
+            yield [columns[k].slice(first, BATCH_ROWS) for k in wanted], numbers
+
+    return Sheet(
+        headings,
+        lambda k: _first_cells(columns[k]),
+        batches,
+        kinds=[column.type for column in columns],
+        **rest,
+    )
 
 
-def from_frame(frame: pd.DataFrame) -> tuple[list[Any], list[pa.ChunkedArray]]:
+def _first_cells(column: pa.ChunkedArray | pa.Array) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in column.slice(0, SAMPLE_ROWS).to_pylist()]
+
+
+def from_frame(frame: pd.DataFrame) -> Sheet:
     series = [column for _, column in frame.items()]
     names = list(frame.columns)
     for level in range(frame.index.nlevels):
@@ -47,140 +64,72 @@ def from_frame(frame: pd.DataFrame) -> tuple[list[Any], list[pa.ChunkedArray]]:
         if index.name is not None or not pd.api.types.is_integer_dtype(index):
             names.insert(0, index.name or "index")
             series.insert(0, index.to_series())
-    return names, [
-        pa.chunked_array(pa.array(each.astype("string") if each.dtype == object else each)) for each in series
-    ]
+    for k, column in enumerate(series):
+        if isinstance(column.dtype, pd.PeriodDtype):
+            names[k] = "start time"
+            series[k] = column.dt.start_time
+        elif column.dtype == object or column.dtype.kind == "m":
+            series[k] = column.astype("string")
+    return in_memory(names, [pa.chunked_array(pa.array(column)) for column in series])
 
 
-def from_workbook(path: Path, is_heading: NameTest) -> tuple[list[Any], list[pa.ChunkedArray]]:
-    import openpyxl
+def from_parquet(path: Path) -> Sheet:
+    file = pyarrow.parquet.ParquetFile(path)
+    schema, metadata = file.schema_arrow, file.metadata
+    limits.require(8 * metadata.num_rows * len(schema), limits.FILE_BYTES, f"bytes in {path}, unpacked")
+    if b'"period[' in (schema.metadata or {}).get(
+        b"pandas", b""
+    ):  # only pandas knows what these integers mean
+        return from_frame(pd.read_parquet(path))
+    names = schema.names
+    texts = [name for name, kind in zip(names, schema.types, strict=True) if is_text(kind)]
 
-    def text(cell: Any) -> str:
-        if isinstance(cell.value, int | float) and "%" in cell.number_format:  # Excel keeps 1% as 0.01
-            return f"{100 * cell.value:.12g}%"
-        return "" if cell.value is None else str(cell.value)
-
-    book = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
-    sheets = {
-        sheet.title: [[text(cell) for cell in row] for row in sheet.iter_rows()] for sheet in book.worksheets
-    }
-    filled = {title: rows for title, rows in sheets.items() if any(map(any, rows))}
-    tables = [
-        rows
-        for rows in filled.values()
-        if any(
-            sum(map(bool, row)) > 1 and any(map(is_heading, map(normalised, row)))
-            for row in rows[:_SAMPLE_LINES]
+    def opened() -> pyarrow.parquet.ParquetFile:
+        return pyarrow.parquet.ParquetFile(
+            path, metadata=metadata, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
         )
-    ] or list(filled.values())
-    if len(tables) != 1:
-        raise InputError(
-            f"{path} has {len(tables)} tables on its sheets ({', '.join(sheets)}); save each in its own file"
-        )
-    (rows,) = tables
-    columns = list(
-        itertools.zip_longest(*rows[_header_row(rows[:_SAMPLE_LINES], is_heading) :], fillvalue="")
-    )
-    return [column[0] for column in columns], [
-        pa.chunked_array([column[1:]], pa.string()) for column in columns
-    ]
+
+    def sample(k: int) -> list[str]:
+        first = next(opened().iter_batches(SAMPLE_ROWS, columns=[names[k]]), None)
+        return _first_cells(first.column(0)) if first else []
+
+    def batches(wanted: Sequence[int], numeric: set[int], decimal: str) -> Iterator[Batch]:
+        chosen = [names[k] for k in wanted]
+        done = 0
+        for parts in _filled(opened().iter_batches(BATCH_ROWS, columns=chosen)):
+            table = pa.Table.from_batches(parts)
+            yield table.select(chosen).columns, np.arange(done + 1, done + 1 + len(table))
+            done += len(table)
+
+    return Sheet(names, sample, batches, kinds=schema.types)
 
 
-def _open(path: Path) -> BinaryIO:
-    suffix = path.suffix.lower()
-    if suffix == ".zip":
-        with zipfile.ZipFile(path) as archive:
-            members = [
-                name
-                for name in archive.namelist()
-                if not name.startswith("__MACOSX") and not name.endswith("/")
-            ]
-            if len(members) != 1:
-                raise InputError(f"{path} holds {len(members)} files; unpack it")
-            return archive.open(members[0])  # type: ignore[return-value]
-    opener: Any = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}.get(suffix, open)
-    return opener(path, "rb")
+def _filled(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    """Arrow ends a batch of coded text with its row group, however small that is."""
+    parts: list[pa.RecordBatch] = []
+    rows = 0
+    for batch in batches:
+        parts.append(batch)
+        rows += len(batch)
+        if rows >= BATCH_ROWS:
+            yield parts
+            parts, rows = [], 0
+    if parts:
+        yield parts
 
 
-def from_text(
-    path: Path, is_heading: NameTest, is_number: NameTest | None
-) -> tuple[list[str], list[pa.ChunkedArray], str]:
-    with io.TextIOWrapper(_open(path), "utf-8-sig") as file:
-        lines = list(itertools.islice(iter(lambda: file.readline(_LINE_CHARACTERS), ""), _SAMPLE_LINES))
-    if any("\0" in line for line in lines):
-        raise InputError(f"{path} is not UTF-8 text; save it as CSV UTF-8, Parquet or xlsx")
-    if not any(line.strip() for line in lines):
-        raise InputError(f"{path} is empty")
-
-    def reading(delimiter: str) -> tuple[tuple[int, int], str, list[list[str]], int]:
-        rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
-        header = _header_row(rows, is_heading)
-        names = [normalised(cell) for cell in rows[header] if cell.strip()]
-        return (any(map(is_heading, names)) and len(names) > 1, len(names)), delimiter, rows, header
-
-    _, delimiter, rows, header = max(map(reading, ",;\t|"), key=lambda each: each[0])
-    filled = [row for row in rows[header + 1 :] if any(cell.strip() for cell in row)]
-    names = rows[header]
-    while names and not names[-1].strip():
-        names.pop()
-    width = max(len(names), len(filled[0]) if filled else 0)
-    names += [""] * (width - len(names))
-    if not filled:
-        return names, [pa.chunked_array([], pa.string())] * width, delimiter
-
-    skipped, text = header + 1, [pa.string()] * width
-    block_bytes = max(1 << 22, 256 * max(map(len, lines)))
-    if is_number:
-        kinds = [pa.float64() if is_number(normalised(name)) else _REPEATED_TEXT for name in names]
-        with contextlib.suppress(pa.ArrowInvalid):
-            return names, _body(path, skipped, delimiter, kinds, block_bytes), delimiter
-    return names, _body(path, skipped, delimiter, text, block_bytes), delimiter
+def is_text(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind)
 
 
-def _body(
-    path: Path, skipped: int, delimiter: str, kinds: list[pa.DataType], block_bytes: int
-) -> list[pa.ChunkedArray]:
-    ragged = []
-
-    def on_ragged(row: Any) -> str:
-        if row.text.strip(f' \t\x1a"{delimiter}'):
-            ragged.append(row)
-        return "skip"
-
-    numbered, batches, size = {str(k): kind for k, kind in enumerate(kinds)}, [], 0
-    with (
-        _open(path) as file,
-        pyarrow.csv.open_csv(
-            file,
-            pyarrow.csv.ReadOptions(
-                column_names=list(numbered),
-                skip_rows=skipped,
-                block_size=min(block_bytes, 1 << 28),
-                use_threads=False,
-            ),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, invalid_row_handler=on_ragged),
-            pyarrow.csv.ConvertOptions(column_types=numbered, null_values=["", "NA", "NULL", "NaN"]),
-        ) as reader,
-    ):
-        for batch in reader:
-            batches.append(batch)
-            size += batch.get_total_buffer_size()
-            _require_room(size, path)
-            if ragged:
-                break
-    if ragged:
-        row = ragged[0]
-        raise InputError(
-            f"{path}: the row {row.text[:60]!r} has {row.actual_columns} cells, but the table has {len(kinds)} columns"
-        )
-    return pa.Table.from_batches(batches, reader.schema).columns
-
-
-def _header_row(rows: Sequence[Sequence[str]], is_heading: NameTest) -> int:
-    """The first of the fullest rows that name a column. Failing that, the first row that is about full."""
-    filled = [[normalised(cell) for cell in row if cell.strip()] for row in rows]
-    named = [k for k, row in enumerate(filled) if any(map(is_heading, row))]
+def header_row(rows: Sequence[Sequence[str]], is_heading: NameTest) -> int:
+    """The first row that is about full and names a column. Failing that, the first that is about full."""
+    filled = [[cell.strip() for cell in row if cell.strip()] for row in rows]
     width = max(map(len, filled))
-    if named and len(filled[best := max(named, key=lambda k: len(filled[k]))]) >= width - 1:
-        return next(k for k in named if len(filled[k]) >= min(len(filled[best]), max(2, width - 1)))
-    return next(k for k, row in enumerate(filled) if len(row) >= max(min(width, 2), width - 1))
+    full = [k for k, row in enumerate(filled) if len(row) >= max(min(width, 2), width - 1)]
+    for k in full:
+        # A title such as "Start date,2024-01-01" names a column too.
+        is_title = len(filled[k]) == 2 and re.match(r"\d+[-/.]\w+[-/.]\d", filled[k][1])
+        if not is_title and any(is_heading(normalised(cell)) for cell in filled[k]):
+            return k
+    return full[0]

@@ -1,49 +1,54 @@
-"""Turns a column of time stamps into instants, and refuses to guess where it is ambiguous."""
+"""Turns time stamps that are written as text or numbers into times, and refuses to guess where they are ambiguous."""
 
 import datetime
+import re
 import warnings
-import zoneinfo
 
-import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from pydsse.errors import InputError
-from pydsse.tables.cells import distinct
+from pydsse.tables.layout import Layout
 
 _NUMERIC_DATE = r"^(\d{1,2})([/.-])\s?(\d{1,2})\2\s?(\d{4}|\d{2})(?!\d),?(.*)$"
+_DOTTED_TIME = r"(?<=[ T])(\d{1,2})\.(\d\d)(?:\.(\d\d)((?:\.\d+)?))?(?=\s*(?:[A-Za-z+-]|$))"
+_COMPACT = r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:([01]\d|2[0-4])([0-5]\d)?([0-5]\d)?)?"
 _OFFSET = r"(?i)\d:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d?:?(?:\d\d)?)$|t\d{4,6}z$"
+_ZONE_NAME = r"(?i)(?<=[\dm])\s+(?!utc|gmt)([a-z]{2,3}t)$"
+# Hours east of Greenwich. Names that two places share, such as CST, PST, IST and BST, are not here.
+_ZONE_HOURS = {
+    **{"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10},
+    **{"WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3, "JST": 9},
+    **{"AWST": 8, "ACST": 9.5, "ACDT": 10.5, "AEST": 10, "AEDT": 11, "NZST": 12, "NZDT": 13},
+}
+_SPREADSHEET_DAYS = (20_000, 80_000)
+_UNIX_SECONDS = (5e8, 5e9)
+_YEAR = pd.Timedelta(days=365)
 
 
-def parse_times(column: pa.ChunkedArray, day_first: bool | None) -> pd.DatetimeIndex:
-    """Stamps that carry an offset come back in a time zone, and the others without one."""
-    if column.null_count:
-        raise InputError("a row has readings but no time; remove any row of units or totals")
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        return pd.DatetimeIndex(column.to_pandas()).as_unit("us")
-    codes, stamps = distinct(column)
-    return _parsed(pd.Series(stamps, dtype=object), day_first).as_unit("us").take(codes)
+def parse_times(stamps: pd.Series, layout: Layout) -> pd.DatetimeIndex:
+    """Stamps that carry an offset come back in UTC, the others without a zone, and what is no time as NaT.
 
-
-def _parsed(stamps: pd.Series, day_first: bool | None) -> pd.DatetimeIndex:
-    if stamps.str.fullmatch(r"\d+([.,]\d*)?(e\+?\d+)?").all():
-        return _from_numbers(stamps)
-    text = _year_first(stamps, day_first)
+    Raises InputError where they can be read in two ways.
+    """
+    if stamps.str.fullmatch(_COMPACT).all():
+        parts = stamps.str.extract(_COMPACT).fillna("00")
+        stamps = parts[0] + "-" + parts[1] + "-" + parts[2] + " " + parts[3] + ":" + parts[4] + ":" + parts[5]
+    elif stamps.str.fullmatch(r"\d+([.,]\d*)?(e\+?\d+)?").mean() > 0.5:
+        return _from_numbers(pd.to_numeric(stamps.str.replace(",", "."), errors="coerce"))
+    elif stamps.str.fullmatch(r"\d{4}-\d\d-\d\d[ T]([01]\d|2[0-3]):\d\d(:\d\d(\.\d+)?)?").all():
+        return pd.DatetimeIndex(pd.to_datetime(stamps, format="ISO8601", errors="coerce"))
+    text = _year_first(stamps, layout)
+    text = text.str.replace(_DOTTED_TIME, _with_colons, regex=True)
+    text = text.str.replace(_ZONE_NAME, lambda found: _offset(found[1].upper(), layout), regex=True)
     midnight = text.str.contains(r"[ T]24:00", regex=True).to_numpy()  # meters end a day's last interval so
     text = text.str.replace(r"([ T])24:00", r"\g<1>00:00", regex=True)
     zoned = text.str.contains(_OFFSET, regex=True)
-    if zoned.any() and not zoned.all():
-        raise InputError(
-            f"the time {stamps[zoned].iloc[0]!r} has an offset, but {stamps[~zoned].iloc[0]!r} has none"
-        )
-    text = text.str.replace(
-        r"(?i)\s*(?:utc|gmt)(?=[+-])", "", regex=True
-    )  # dateutil reads UTC+1 as one hour behind
+    # dateutil reads UTC+1 as one hour behind.
+    text = text.str.replace(r"(?i)\s*(?:utc|gmt)(?=[+-])", "", regex=True)
     times = pd.to_datetime(text, format="ISO8601", utc=bool(zoned.any()), errors="coerce")
     if times.isna().any():
-        dated = text.str.contains(
-            r"\d{4}|\d[ -][A-Za-z]{3,}[ -]\d", regex=True
-        )  # else today's date would be filled in
+        # Without a date, dateutil would fill in today's.
+        dated = text.str.contains(r"\d{4}\D|\D\d{4}|\d[ -][A-Za-z]{3,}[ -]\d", regex=True)
         try:
             with warnings.catch_warnings(action="error", category=FutureWarning):
                 times = pd.to_datetime(
@@ -51,85 +56,90 @@ def _parsed(stamps: pd.Series, day_first: bool | None) -> pd.DatetimeIndex:
                 )
         except (ValueError, FutureWarning):
             raise InputError(
-                f"the time zone of {stamps.iloc[0]!r} is ambiguous; write an offset, such as -05:00"
+                f"the time zone of {stamps.iloc[0]!r} is unknown; write an offset, such as -05:00"
             ) from None
-    if times.isna().any():
+    if zoned.any() and (local := ~zoned & times.notna()).any():
         raise InputError(
-            f"{stamps[times.isna()].iloc[0]!r} is not a date and time; write them as 2024-01-31 17:45"
+            f"the time {stamps[zoned].iloc[0]!r} has an offset, but {stamps[local].iloc[0]!r} has none"
         )
     return pd.DatetimeIndex(times) + pd.to_timedelta(midnight.astype(int), unit="D")
 
 
-def _from_numbers(stamps: pd.Series) -> pd.DatetimeIndex:
-    numbers = stamps.str.replace(",", ".").astype(float).to_numpy()
-    if not len(numbers) or (numbers.min() >= 20_000 and numbers.max() < 80_000):  # a spreadsheet's days
-        return pd.to_datetime(numbers, unit="D", origin="1899-12-30").round("s")
-    if stamps.str.fullmatch(r"(19|20)\d{6}(\d{4}|\d{6})?").all():
-        return pd.DatetimeIndex(pd.to_datetime(stamps.str.ljust(14, "0"), format="%Y%m%d%H%M%S"))
+def _with_colons(found: re.Match[str]) -> str:
+    return f"{found[1]}:{found[2]}:{found[3] or '00'}{found[4] or ''}"
+
+
+def _offset(name: str, layout: Layout) -> str:
+    """Of a zone's abbreviation, as +hh:mm."""
+    seasons = [datetime.datetime(2020, month, 1, tzinfo=layout.zone()) for month in (1, 7)]
+    own = {season.tzname(): season.utcoffset() for season in seasons}
+    offset = own.get(name)
+    if offset is None and name in _ZONE_HOURS:
+        offset = datetime.timedelta(hours=_ZONE_HOURS[name])
+    if offset is None:
+        raise InputError(
+            f"the zone {name} is ambiguous; give the --timezone that has it, such as America/Chicago"
+        )
+    return " " + datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone(offset)).isoformat()[-6:]
+
+
+def _from_numbers(numbers: pd.Series) -> pd.DatetimeIndex:
+    usual = numbers.median()
     for unit, per_second in (("s", 1), ("ms", 1e3)):
-        if numbers.min() >= 5e8 * per_second and numbers.max() < 5e9 * per_second:
-            return pd.to_datetime(numbers, unit=unit, utc=True).round("ms")
-    raise InputError(f"{stamps.iloc[0]!r} is not a date and time; write them as 2024-01-31 17:45")
+        low, high = (per_second * bound for bound in _UNIX_SECONDS)
+        if low <= usual < high:
+            times = pd.to_datetime(numbers.where(numbers.between(low, high)), unit=unit, utc=True)
+            return pd.DatetimeIndex(times).round("ms")
+    days = numbers.where(numbers.between(*_SPREADSHEET_DAYS))
+    return pd.DatetimeIndex(pd.to_datetime(days, unit="D", origin="1899-12-30")).round("s")
 
 
-def _year_first(stamps: pd.Series, day_first: bool | None) -> pd.Series:
+def _year_first(stamps: pd.Series, layout: Layout) -> pd.Series:
+    """Rewrites dates such as 31.01.24 as 2024-01-31."""
     parts = stamps.str.extract(_NUMERIC_DATE).dropna()
     if parts.empty:
         return stamps
-    first, second = parts[0].astype(int), parts[2].astype(int)
-    if day_first is None:
-        if (first > 12).any() or (second > 12).any():
-            day_first = bool((first > 12).any())
-        elif (parts[1] == ".").all() or (first == second).all():
-            day_first = True
-        else:
-            example = stamps[parts.index[first != second][0]]
-            raise InputError(
-                f"{example!r} could have the day or the month first; give --day-first or --month-first"
-            )
-    day, month = (parts[0], parts[2]) if day_first else (parts[2], parts[0])
-    if (wrong := month.astype(int) > 12).any():
+    first, separator, second, third, rest = (parts[k] for k in range(5))
+    is_short = bool((third.str.len() == 2).all())
+    orders = {"day": (third, second, first), "month": (third, first, second)}
+    if is_short:
+        orders["year"] = (first, second, third)
+    dates = {
+        order: year.where(year.str.len() == 4, "20" + year.str.zfill(2))
+        + "-"
+        + month.str.zfill(2)
+        + "-"
+        + day.str.zfill(2)
+        for order, (year, month, day) in orders.items()
+    }
+    if layout.year_first and is_short:
+        order = "year"
+    elif layout.day_first is not None:
+        order = "day" if layout.day_first else "month"
+    else:
+        order = _only_order(dates, stamps, has_dots=bool((separator == ".").all()))
+    if (wrong := orders[order][1].astype(int) > 12).any():
+        raise InputError(f"{stamps[parts.index[wrong][0]]!r} does not have the {order} first")
+    return (dates[order] + rest).combine_first(stamps)
+
+
+def _only_order(dates: dict[str, pd.Series], stamps: pd.Series, has_dots: bool) -> str:
+    """`dates` are the same stamps as each order reads them."""
+    days = {order: pd.to_datetime(each, format="%Y-%m-%d", errors="coerce") for order, each in dates.items()}
+    fewest = min(each.isna().sum() for each in days.values())
+    possible = [order for order, each in days.items() if each.isna().sum() == fewest]
+    if has_dots and "day" in possible:
+        return "day"
+    if "year" in possible and len(possible) > 1:
+        spans = {order: days[order].max() - days[order].min() for order in possible}
+        if spans["year"] >= _YEAR > min(spans.values()):  # consecutive days, read as consecutive years
+            possible.remove("year")
+    differs = dates[possible[0]] != dates[possible[-1]]
+    for order in possible[1:-1]:
+        differs |= dates[order] != dates[possible[0]]
+    if differs.any():
         raise InputError(
-            f"{stamps[parts.index[wrong][0]]!r} does not have the {'day' if day_first else 'month'} first"
+            f"{stamps[differs.idxmax()]!r} could have the {' or the '.join(possible)} first; "
+            f"give {' or '.join(f'--{order}-first' for order in possible)}"
         )
-    year = parts[3].where(parts[3].str.len() == 4, "20" + parts[3])
-    return (year + "-" + month.str.zfill(2) + "-" + day.str.zfill(2) + parts[4]).combine_first(stamps)
-
-
-def zone_named(name: str) -> datetime.tzinfo:
-    try:
-        return zoneinfo.ZoneInfo(name)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        raise InputError(f"{name!r} is not a time zone; use a name such as America/Chicago or UTC") from None
-
-
-def in_zone(times: pd.DatetimeIndex, zone: datetime.tzinfo, series: np.ndarray | int) -> pd.DatetimeIndex:
-    """Local stamps as instants. `series` numbers the meter of each row."""
-    if times.tz is not None:
-        return times.tz_convert(zone)
-    summer, winter = (
-        times.tz_localize(zone, ambiguous=np.full(len(times), dst), nonexistent="NaT")
-        for dst in (True, False)
-    )
-    if summer.hasnans:
-        raise InputError(
-            f"{times[summer.isna()][0]} does not exist in {zone}; if the meters ignore summer time, name a fixed zone such as Etc/GMT+6"
-        )
-    if not (twice := summer != winter).any():
-        return summer
-    rows = pd.DataFrame({"time": times, "day": times.normalize(), "series": series})
-    return summer.where(~_is_second_pass(rows, twice), winter)
-
-
-def _is_second_pass(rows: pd.DataFrame, twice: np.ndarray) -> np.ndarray:
-    """When clocks go back an hour comes twice, and only the order of a series' rows tells the two apart."""
-    change = rows.groupby("series")["time"].diff().dt.total_seconds()
-    forward, backward = (change > 0).sum(), (change < 0).sum()
-    hour = rows[twice][:: 1 if forward >= backward else -1]
-    if min(forward, backward) > max(hour["series"].nunique(), 0.2 * (forward + backward)):
-        raise InputError(
-            f"{hour['time'].min()} came twice as the clocks went back, and the rows are not in order; sort them, or write offsets"
-        )
-    keys = [hour["series"], hour["day"]]
-    second = hour["time"] <= hour["time"].groupby(keys).cummax().groupby(keys).shift()
-    return second.reindex(rows.index, fill_value=False).to_numpy()
+    return possible[0]

@@ -1,0 +1,152 @@
+"""What each column of a table of readings is for: times, the meter's name, readings, flags or nothing."""
+
+import re
+from dataclasses import dataclass
+
+from pydsse.errors import InputError, some_of
+from pydsse.metering.channels import normalised
+from pydsse.tables import headings
+from pydsse.tables.cells import Table
+from pydsse.tables.layout import Layout
+from pydsse.tables.naming import Namer, Series, Unknown
+from pydsse.tables.stamps import TimeColumns, time_columns
+
+_NUMBER = re.compile(r"[-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?")
+_IDENTIFIER = re.compile(r"\d+|(?=.*[a-z])(?=.*\d)[\w.:/# -]+")
+_WHOLE_ROW = (
+    "",
+    "reading",
+    "read",
+    "data",
+    "value",
+    "meter",
+    "interval",
+    "quality",
+)  # before "quality" or "flag"
+
+
+@dataclass(frozen=True)
+class Columns:
+    time: TimeColumns
+    key: str  # the column that names each row's meter, if there is one
+    meter: str  # or else the one meter of the whole table, if its headings are quantities
+    details: list[str]  # columns of words that say what a row's readings are, such as their unit
+    readings: list[str]
+    flags: dict[str, list[str]]  # and the readings that each is about
+    units: dict[str, str]  # from a second header
+    extra: list[str]
+
+
+def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
+    """Raises InputError where the table has no time or no readings."""
+    names = [name for name in table.names if not namer.ignores(name)]
+    time = time_columns(table, [name for name in names if name not in namer.meters], layout)
+    units = table.take_units(time.stamp)
+    names = [name for name in names if name not in time.names and name not in headings.INDEX]
+    if not names:
+        raise InputError(f"{table.label} has no column of readings")
+
+    def is_series(name: str) -> bool:
+        if headings.CHANNEL.match(name):
+            return not _is_flag_of(name, table.names)
+        found = namer.stream(Series(table.stem, name, detail=units.get(name, "")))
+        return not (isinstance(found, Unknown) and found.what == "meter")
+
+    readings = [] if layout.meter_column else list(filter(is_series, names))
+    if readings:
+        others = sorted(set(names).difference(readings))
+        flags = _flags(others, readings)
+        return Columns(
+            time, "", "", [], readings, flags, units, [name for name in others if name not in flags]
+        )
+
+    def is_reading(name: str) -> bool:
+        said = namer.words(name).quantity or headings.meaning(f"{name} {units.get(name, '')}").quantity
+        return bool(said or headings.VALUE.fullmatch(headings.split_unit(name)[0]) or name in mapped)
+
+    mapped = {meter.rpartition(":")[2] for meter in namer.meters if ":" in meter}
+    readings = list(filter(is_reading, names))
+    if "status" in readings and len(readings) > 1 and not namer.stated_quantity("status"):
+        readings.remove("status")
+    others = [name for name in names if name not in readings]
+    flags = _flags(others, readings)
+    others = [name for name in others if name not in flags]
+    meter = _own_meter(table, namer)
+    key = _key(table, others, namer, layout, has_readings=bool(readings), is_named=bool(meter))
+    readings = [name for name in readings if name != key]
+    others = [name for name in others if name != key]
+    if key and not readings:
+        numeric = [name for name in others if any(map(_NUMBER.fullmatch, table.sample(name)))]
+        readings = numeric or others[:1]
+        flags = _flags(list(flags), readings)
+    details = [name for name in others if name not in readings and _is_detail(table, name, readings, namer)]
+    extra = [name for name in others if name not in (*readings, *details)]
+    if not readings:  # its columns may be meters that nobody knows, which the refusal will say
+        return Columns(time, "", "", [], names, {}, units, [])
+    return Columns(time, key, "" if key else meter or table.stem, details, readings, flags, units, extra)
+
+
+def _is_flag_of(name: str, names: list[str]) -> bool:
+    found = name.endswith(("quality", "flag", "flags", "status")) and headings.FLAG.fullmatch(name)
+    return bool(found and found["of"] and any(headings.split_unit(each)[0] == found["of"] for each in names))
+
+
+def _flags(others: list[str], readings: list[str]) -> dict[str, list[str]]:
+    flags = {}
+    for name in others:
+        if found := headings.FLAG.fullmatch(name):
+            about = [each for each in readings if found["of"] in (each, headings.split_unit(each)[0])]
+            if about or found["of"] in _WHOLE_ROW:
+                flags[name] = about or readings
+    return flags
+
+
+def _own_meter(table: Table, namer: Namer) -> str:
+    """A download for one customer names the meter in its title, or in the file's name."""
+    cells = (normalised(cell) for row in table.sheet.title for cell in row[1:2])
+    listed = [cell for cell in cells if cell in namer.meters]
+    return (
+        table.stem
+        if table.stem in namer.meters or (namer.knows(table.stem) and not listed)
+        else "".join(listed[:1])
+    )
+
+
+def _key(
+    table: Table, names: list[str], namer: Namer, layout: Layout, has_readings: bool, is_named: bool
+) -> str:
+    """The column whose cells name meters. Failing that, the one whose heading or look says so."""
+    if layout.meter_column:
+        if normalised(layout.meter_column) not in table.names:
+            raise InputError(
+                f"{table.label} has no column {layout.meter_column!r}, only {some_of(table.names)}"
+            )
+        return normalised(layout.meter_column)
+    if len(names) < 2 and not has_readings:
+        return ""
+    meters = {part for meter in namer.meters for part in meter.split(":")} | namer.listed.strangers.keys()
+    samples = {name: table.sample(name) for name in names}
+    known = {
+        name: sum(cell in meters or namer.knows(cell) for cell in cells) / max(len(cells), 1)
+        for name, cells in samples.items()
+    }
+    headed = [name for name in names if headings.METER.fullmatch(name)]
+    for candidates in (
+        headed,
+        [name for name in names if has_readings or len(names) == 2 or known[name] > 0.5],
+    ):
+        if candidates and known[best := max(candidates, key=known.__getitem__)]:
+            return best
+    if is_named:
+        return ""
+    alike = [name for name, cells in samples.items() if cells and all(map(_IDENTIFIER.fullmatch, cells))]
+    return next(iter(headed or (alike if has_readings else [])), "")
+
+
+def _is_detail(table: Table, name: str, readings: list[str], namer: Namer) -> bool:
+    if not headings.QUALIFIER.fullmatch(name):
+        return False
+    is_unsaid = not any(namer.words(each).quantity for each in readings)
+    is_unit = name.startswith(("unit", "uom"))
+    cells = table.sample(name)
+    return is_unsaid or (is_unit and bool(cells)) or any(namer.words(cell).quantity for cell in cells)

@@ -1,0 +1,178 @@
+"""The interval of each row of a meter, from the spacing of its stamps and the size of its energy.
+
+A long wait before a row has three explanations. Rows are missing, the meter now records longer intervals,
+or the row catches up on all the energy since the last. Only the first leaves the energy at its usual size.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pydsse.errors import InputError
+from pydsse.tables.spacing import (
+    DAY,
+    Runs,
+    is_multiple,
+    nearest_round,
+    rounded,
+    runs_of,
+    usual_spacing,
+)
+
+_SETTLED = 12  # equal spacings in a row, which missing rows do not make by chance
+_SAMPLE_ROWS = 1000
+_LONG = 1.5  # times the usual interval
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """In microseconds, by row."""
+
+    ends: np.ndarray
+    usual: np.ndarray | int  # the meter's interval at the time
+    covered: np.ndarray | None = None  # what each reading really covers, unless that is always the usual
+
+    def is_regular(self) -> np.ndarray:
+        if self.covered is None:
+            return np.ones(len(self.ends), bool)
+        is_whole = is_multiple(self.covered, self.usual)
+        # Among stamps that keep no clock, a row is one interval long only by chance.
+        return is_whole & (self.covered < _LONG * self.usual) & (is_whole.mean() > 0.6)
+
+    def origin(self, interval: int) -> int:
+        """For regular intervals, where no row has one: the rows' own phase if they share it, or else the clock's."""
+        return int(self.ends[0]) if is_multiple(np.diff(self.ends), interval).all() else 0
+
+    def at(self, time: np.ndarray, other: np.ndarray, says_start: bool) -> "Intervals":
+        """For the meter's volts, stamped `other` where these rows are stamped `time`. They never catch up."""
+        row = np.searchsorted(time, other).clip(max=len(time) - 1)
+        usual = np.broadcast_to(self.usual, time.shape)[row]
+        ends = other + usual if says_start else other
+        if self.covered is None:
+            return Intervals(ends, self.usual if np.ndim(self.usual) == 0 else usual)
+        covered = self.covered[row]
+        return Intervals(
+            ends, usual, np.where((time[row] == other) & (covered < _LONG * usual), covered, usual)
+        )
+
+
+def stated_intervals(ends: np.ndarray, lengths: np.ndarray) -> Intervals:
+    """A length that is rare among a meter's rows is a catch-up or a fragment, and not an interval of its own."""
+    if (lengths == lengths[0]).all() and lengths[0]:
+        return Intervals(ends, int(rounded(lengths[:1])[0]) if lengths[0] % 60_000_000 else int(lengths[0]))
+    meant = rounded(lengths)
+    kinds, counts = np.unique(meant[meant > 0], return_counts=True)
+    if not len(kinds):
+        raise InputError("its intervals end where they start")
+    commonest = kinds[counts.argmax()]
+    is_repeated = np.append(meant[1:] == meant[:-1], False)
+    is_own = np.isin(meant, meant[is_repeated & (meant > 0)])
+    return Intervals(ends, np.where(is_own, meant, commonest), np.where(lengths > 0, lengths, commonest))
+
+
+def own_intervals(
+    time: np.ndarray, energy: np.ndarray | None, stated: int, likely: int, says_start: bool
+) -> Intervals:
+    """`energy` is (rows, columns), or None for other means. Raises InputError for a lone row of unknown interval."""
+    if says_start:  # the same problem with time running backwards
+        back = own_intervals(-time[::-1], None if energy is None else energy[::-1], stated, likely, False)
+        usual = back.usual if np.ndim(back.usual) == 0 else np.asarray(back.usual)[::-1]
+        if back.covered is not None:
+            return Intervals(time + back.covered[::-1], usual, back.covered[::-1])
+        if energy is None or np.ndim(usual):
+            return Intervals(time + usual, usual)
+        return own_intervals(
+            time + usual, energy, int(usual), 0, False
+        )  # the row after a gap may catch up as well
+    runs = runs_of(time)
+    base = _base_interval(runs, stated, likely)
+    if not base:
+        if not len(runs.repeats):
+            raise InputError("one stamp does not show the interval of its energy")
+        apart = np.diff(time)
+        return Intervals(time, int(nearest_round(float(np.median(apart)))), np.append(0, apart))
+    if (runs.spacing == base).all() and base < DAY:
+        return Intervals(time, base)
+    usual = _regimes(runs, base, stated)
+    is_long = runs.spacing >= _LONG * usual
+    holds_all = np.zeros(len(usual), bool) if energy is None else _holds_all(runs, usual, is_long, energy)
+    usual = np.where(holds_all & (runs.repeats > 1), runs.spacing, usual)
+    # A day has 23 or 25 hours when the clocks change.
+    is_own = (holds_all | ~is_long) & ((runs.spacing != usual) | (usual >= DAY))
+    if not is_own.any():
+        return Intervals(time, int(usual[0]) if (usual == usual[0]).all() else _by_row(usual, runs))
+    by_row = _by_row(usual, runs)
+    return Intervals(
+        time, by_row, np.where(_by_row(is_own, runs), np.append(by_row[0], np.diff(time)), by_row)
+    )
+
+
+def _by_row(by_run: np.ndarray, runs: Runs) -> np.ndarray:
+    """The first row goes with the second."""
+    counts = runs.repeats.copy()
+    counts[0] += 1
+    return np.repeat(by_run, counts)
+
+
+def _base_interval(runs: Runs, stated: int, likely: int) -> int:
+    """0 where the stamps are irregular."""
+    usual = usual_spacing(runs)
+    if not usual and len(runs.repeats) and is_multiple(runs.spacing, runs.spacing.min()).all():
+        usual = int(runs.spacing.min())
+    if stated:
+        return min(stated, usual or stated)
+    # A few rows of a stream may be any of the meter's intervals apart.
+    if likely and (not usual or (usual > likely and runs.repeats[runs.spacing == usual].max() < 3)):
+        return likely
+    return likely if likely and likely in runs.spacing and likely < usual else usual
+
+
+def _regimes(runs: Runs, base: int, stated: int) -> np.ndarray:
+    """The meter's interval during each run, from the runs around it that are beyond doubt."""
+    spacing = runs.spacing
+    is_sure = (spacing == base) | (spacing == stated) | ((spacing < base) & (runs.repeats >= 3))
+    if not stated or (spacing == stated).any():
+        is_sure |= runs.repeats >= _SETTLED
+    sure = np.flatnonzero(is_sure)
+    if not len(sure):
+        return np.full(len(spacing), base)
+    following = np.searchsorted(sure, np.arange(len(spacing)))
+    after = spacing[sure[following.clip(max=len(sure) - 1)]]
+    before = spacing[sure[(following - 1).clip(min=0)]]
+    keeps_on = ~is_sure & ((spacing == before) | ((spacing < after) & (before < after)))
+    return np.where(keeps_on, before, after)
+
+
+def _holds_all(runs: Runs, usual: np.ndarray, is_long: np.ndarray, energy: np.ndarray) -> np.ndarray:
+    """For each run, whether its rows hold the energy of all the time since the row before."""
+    holds = np.zeros(len(usual), bool)
+    long = np.flatnonzero(is_long)
+    if not len(long) or (len(runs.repeats) == 1 and runs.repeats[0] > 1):
+        return holds
+    size = np.abs(energy[:, 0]) if energy.shape[1] == 1 else np.nansum(np.abs(energy), axis=1)
+    floor = 0.1 * size[:_SAMPLE_ROWS].min(initial=np.inf, where=size[:_SAMPLE_ROWS] > 0)
+    last = np.cumsum(runs.repeats)
+    first, count = (last - runs.repeats)[long], runs.repeats[long]
+    mean = np.add.reduceat(size[1:], last - runs.repeats)[long] / count
+    # The neighbours' energy over one usual interval. The very first row is part of its run.
+    before = np.where(
+        (first > 0) | (count == 1), size[first] * usual[long] / usual[(long - 1).clip(min=0)], 0
+    )
+    has_next = long + 1 < len(usual)
+    later = (long + 1).clip(max=len(usual) - 1)
+    after = np.where(has_next, size[(last[long] + 1).clip(max=len(size) - 1)] * usual[long] / usual[later], 0)
+    growth = mean / np.maximum(before, after).clip(floor)
+    is_nearer = growth > np.sqrt(runs.spacing[long] / usual[long])
+    if len(long) >= 5 and is_nearer.mean() > 0.5:  # this meter always catches up
+        holds[long] = is_nearer
+    elif is_nearer.any():
+        holds[long] = is_nearer & (growth > _largest_jump(size, runs, is_long, floor) ** (1 / np.sqrt(count)))
+    return holds
+
+
+def _largest_jump(size: np.ndarray, runs: Runs, is_long: np.ndarray, floor: float) -> float:
+    """By which an ordinary row's energy exceeds both of its neighbours', as when an appliance runs."""
+    is_ordinary = np.append(True, ~np.repeat(is_long, runs.repeats))[:_SAMPLE_ROWS]
+    size = np.where(is_ordinary, size[:_SAMPLE_ROWS], 0)
+    neighbours = np.maximum(size[:-1], np.append(size[2:], 0))
+    return float((size[1:] / neighbours.clip(floor))[is_ordinary[:-1]].max(initial=1))
