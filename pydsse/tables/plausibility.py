@@ -62,10 +62,8 @@ def _kinds(channels: Channels) -> _Kinds:
     at_source = (channels.place == "node") & np.isin(channels.index, feeder.source_nodes)
     flow = at_source | np.isin(channels.place, ("terminal", "element"))
     role = np.where(flow, "flow", np.where(real > 0, "load", "generator"))
-    role[
-        (channels.place == "device")
-        & np.isin(channels.index, np.flatnonzero(feeder.device_kind == "storage"))
-    ] = "storage"
+    storage = np.flatnonzero(feeder.device_kind == "storage")
+    role[(channels.place == "device") & np.isin(channels.index, storage)] = "storage"
     usable = (size > 0.05) & (size > 0.05 * np.abs(real)) & (on_phase | ~flow)
     powers = {
         (quantity, each): np.flatnonzero(channels.of(quantity) & (role == each) & usable)
