@@ -52,6 +52,13 @@ def test_the_recovered_elements_compile_to_the_stored_matrices(old):
     assert worst_pu(old, solved, truth.voltages) < 1e-7
 
 
+def test_a_further_control_leaves_the_stored_terms_as_they_are(old):
+    wider = old.with_controls(["status:line.one"]).network
+    np.testing.assert_array_equal(
+        wider.term_value[wider.term_control < len(old.controls)], old.network.term_value
+    )
+
+
 def test_what_the_matrices_tell_equals_the_script(old, fresh):
     assert (old.fingerprint, old.controls) == (fresh.fingerprint, fresh.controls)
     assert (old.phase.tolist(), old.device_kind.tolist()) == (

@@ -129,6 +129,7 @@ def control_table(
     capacitor_controls: Sequence[CapacitorControl],
     switchgear: Sequence[Switchgear],
 ) -> ControlTable:
+    """Ranges come from the elements, and `moved_by` from the equipment that is active."""
     tap_movers = {each.element: "regcontrol" for each in regulators if each.active}
     status_movers = {each.element: each.kind for each in switchgear if each.active}
     status_movers |= {each.element: "capcontrol" for each in capacitor_controls if each.active}

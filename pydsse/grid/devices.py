@@ -57,6 +57,7 @@ class Sources(ReadOnly):
 
 
 def compile_branches(devices: Sequence[Device], node_count: int) -> Branches:
+    """Devices with the same law share a row of the table of laws."""
     known = {law: k for k, law in enumerate(dict.fromkeys(device.law for device in devices))}
     owner = np.repeat(np.arange(len(devices)), [len(device.ends) for device in devices])
     ends = np.array([pair for device in devices for pair in device.ends], dtype=np.int64).reshape(-1, 2)
@@ -70,6 +71,7 @@ def compile_branches(devices: Sequence[Device], node_count: int) -> Branches:
 
 
 def compile_sources(sources: Sequence[Source], node_count: int) -> Sources:
+    """Sums the Norton equivalents at the nodes."""
     scaled, fixed = np.zeros((2, node_count + 1), np.complex128)
     for source in sources:
         np.add.at(scaled if source.kind == "vsource" else fixed, source.nodes, source.current)

@@ -92,6 +92,7 @@ class Element:
         return self._rebuilt(np.array(steps))
 
     def with_tap(self, winding: int, tap: float) -> "Element":
+        """With a winding at this ratio, which may lie outside its tap changer's range."""
         before, whole = self.windings[winding - 1], self._closed_steps[0]
         linear, square = self._tap_terms(whole, winding)
         whole = whole + (1 / tap - 1 / before.tap) * linear + (1 / tap**2 - 1 / before.tap**2) * square

@@ -102,7 +102,11 @@ class Feeder(ReadOnly):
                 raise InputError(f"{name} and {other} are of one element, which can have only one control")
             controls.append(name)
             controlled.append(control)
-        return replace(self, controls=tuple(controls), controlled=tuple(controlled)).recompiled()
+        wider = replace(self, controls=tuple(controls), controlled=tuple(controlled)).recompiled()
+        # The earlier controls act exactly as they did, even where the elements were recovered from matrices.
+        network = wider.network.with_terms_of(self.network, len(self.controls))
+        current = wider.terminals.current.with_terms_of(self.terminals.current, len(self.controls))
+        return replace(wider, network=network, terminals=replace(wider.terminals, current=current))
 
     def recompiled(self) -> "Feeder":
         """With the network, terminals, links and state that follow from the elements. The base case stays."""

@@ -17,6 +17,8 @@ _ONE, _LINEAR, _SQUARE = np.eye(3)
 def load_law(
     model: int, low: float, minimum: float, maximum: float, cvr: Sequence[float], zipv: Sequence[float]
 ) -> Law:
+    """For a load of that model, with its vlowpu, vminpu, vmaxpu, CVR exponents and ZIPV."""
+
     def ramp(top: float) -> np.ndarray:
         """The current rises in a straight line, from `low` at u = low to `top` at u = minimum."""
         slope = (top - low) / (minimum - low) if minimum > low else 0.0

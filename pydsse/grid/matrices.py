@@ -1,7 +1,7 @@
 """Sparse matrices that follow the controls, and their assembly from dense blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -48,6 +48,14 @@ class SwitchedMatrix(ReadOnly):
         import scipy.sparse
 
         return scipy.sparse.csr_matrix((self.value, (self.row, self.column)), shape=self.shape)
+
+    def with_terms_of(self, other: "SwitchedMatrix", controls: int) -> "SwitchedMatrix":
+        """With the terms of its first `controls` taken from another matrix, which has only those."""
+        later = self.term_control >= controls
+        names = ("term_row", "term_column", "term_value", "term_control", "term_order")
+        return replace(
+            self, **{name: np.append(getattr(other, name), getattr(self, name)[later]) for name in names}
+        )
 
 
 class Block(NamedTuple):

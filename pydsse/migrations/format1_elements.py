@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby, product
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -28,44 +29,53 @@ _ANTIFLOAT = (
 )
 
 
-def recover_elements(feeder: Feeder) -> list[Element]:
-    found: dict[str, Element] = {}
-    one_sided: dict[str, tuple[int, Block]] = {}
-    for name, first_row, rows, closed_rows in _first_terminals(feeder):
-        line = _line(feeder, name, first_row, rows, closed_rows) if name.startswith("line.") else None
-        if line:
-            found[name] = line
-        else:
-            one_sided[name] = first_row, _completed(rows)
-    for k, control in enumerate(feeder.controls):
-        if (name := control.removeprefix("status:")) != control and name not in found:
-            found[name] = _switched(feeder, name, k, one_sided.pop(name, (-1,))[0])
+class _FirstTerminal(NamedTuple):
+    """What format 1 kept of a line, a transformer or a reactor. The columns of its own nodes come first."""
 
-    known = [Block(each.nodes.ravel(), each.nodes.ravel(), each.primitive) for each in found.values()]
-    left = _left_of_y(feeder, [*known, *(block for _, block in one_sided.values())])
-    for name, (first_row, block) in one_sided.items():
-        near = _own_rows(feeder, first_row)
-        far = list(enumerate(block.rows.tolist()))[near:]
+    name: str
+    rated_amps: float
+    rows: Block  # as it stands
+    closed_rows: Block
+
+
+def recover_elements(feeder: Feeder) -> list[Element]:
+    kept = {each.name: each for each in _first_terminals(feeder)}
+    switches = {
+        name.removeprefix("status:"): k
+        for k, name in enumerate(feeder.controls)
+        if name.startswith("status:")
+    }
+    km = dict(zip(map(tuple, feeder.buses.links.tolist()), feeder.buses.link_km.tolist(), strict=True))
+    found: dict[str, Element] = {}
+    for name, each in kept.items():
+        if name.startswith("line.") and (line := _line(feeder, each, name in switches, km)):
+            found[name] = line
+    for name, control in switches.items():
+        if name not in found:
+            found[name] = _switched(feeder, name, control, kept.get(name))
+
+    completed = {name: _completed(each.rows) for name, each in kept.items() if name not in found}
+    whole = [Block(each.nodes.ravel(), each.nodes.ravel(), each.primitive) for each in found.values()]
+    left = _left_of_y(feeder, [*whole, *completed.values()])
+    for name, block in completed.items():
+        far = list(enumerate(block.rows.tolist()))[len(kept[name].rows.rows) :]
         for (i, row), (j, column) in product(far, far):
             block.values[i, j] += left.pop((row, column), 0)
-        found[name] = _two_sided(feeder, name, first_row, block, near)
+        found[name] = _two_sided(feeder, kept[name], block)
 
-    order = dict.fromkeys(name.rpartition(".")[0] for name in feeder.terminals.names)
-    listed = [found.pop(name) for name in order]
-    return _with_lengths(feeder, [*listed, *found.values(), *_others(feeder, left)])
+    in_the_order_of_terminals = [found.pop(name) for name in kept]
+    return [*in_the_order_of_terminals, *found.values(), *_others(feeder, left)]
 
 
-def _first_terminals(feeder: Feeder) -> Iterator[tuple[str, int, Block, Block]]:
-    """Each element's name and first row, and its rows as it stands and when closed. Its own nodes' columns lead."""
+def _first_terminals(feeder: Feeder) -> Iterator[_FirstTerminal]:
     terminals, control = feeder.terminals, {name: k for k, name in enumerate(feeder.controls)}
     matrix, first = terminals.current.at_base(), 0
     for name, own in groupby(name.rpartition(".")[0] for name in terminals.names):
         last = first + len(list(own))
-        rows = _dense_rows(matrix, first, terminals.node[first:last])
-        closed_rows = rows
+        closed_rows = rows = _dense_rows(matrix, first, terminals.node[first:last])
         if (k := control.get(f"status:{name}")) is not None and not feeder.state[k]:
             closed_rows = _dense_rows(matrix + _term(terminals.current, k, 1), first, rows.rows)
-        yield name, first, rows, closed_rows
+        yield _FirstTerminal(name, terminals.rated_amps.item(first), rows, closed_rows)
         first = last
 
 
@@ -80,23 +90,17 @@ def _dense_rows(matrix: scipy.sparse.csr_matrix, first: int, nodes: np.ndarray) 
     return Block(nodes, np.array(list(place)), values)
 
 
-def _own_rows(feeder: Feeder, first_row: int) -> int:
-    names = feeder.terminals.names
-    element, count = names[first_row].rpartition(".")[0], 1
-    while first_row + count < len(names) and names[first_row + count].rpartition(".")[0] == element:
-        count += 1
-    return count
-
-
 def _term(matrix: SwitchedMatrix, control: int, order: int) -> scipy.sparse.csr_matrix:
     own = (matrix.term_control == control) & (matrix.term_order == order)
     entries = matrix.term_value[own], (matrix.term_row[own], matrix.term_column[own])
     return scipy.sparse.csr_matrix(entries, shape=matrix.shape)
 
 
-def _line(feeder: Feeder, name: str, first_row: int, rows: Block, closed_rows: Block) -> Element | None:
+def _line(
+    feeder: Feeder, kept: _FirstTerminal, is_switch: bool, km: dict[tuple[int, ...], float]
+) -> Element | None:
     """None if its two ends do not pair off, as where a conductor is grounded or open at one of them."""
-    near, columns, values = closed_rows
+    near, columns, values = kept.closed_rows
     width = len(near)
     if len(columns) != 2 * width:
         return None
@@ -109,10 +113,19 @@ def _line(feeder: Feeder, name: str, first_row: int, rows: Block, closed_rows: B
     primitive[:width, width:] = across[:, partner]
     primitive[width:, :width] = primitive[:width, width:].T
     nodes = np.array([near, columns[width + partner]])
-    amps = feeder.terminals.rated_amps.item(first_row)
-    line = Element(name, "line", width, nodes, primitive, np.ones(nodes.shape, bool), rated_amps=amps)
-    if closed_rows is not rows:
-        opened = 1 if np.abs(rows.values).max() < _OPEN_SIEMENS else 2
+    line = Element(
+        kept.name,
+        "line",
+        width,
+        nodes,
+        primitive,
+        closed=np.ones(nodes.shape, bool),
+        is_switch=is_switch,
+        rated_amps=kept.rated_amps,
+        km=km.get(tuple(feeder.buses.of_node[nodes[:, 0]].tolist()), 0.0),
+    )
+    if kept.closed_rows is not kept.rows:
+        opened = 1 if np.abs(kept.rows.values).max() < _OPEN_SIEMENS else 2
         for conductor in range(width):
             line = line.with_open_conductor(opened, conductor + 1)
     return line
@@ -129,19 +142,19 @@ def _completed(rows: Block) -> Block:
     return Block(rows.columns, rows.columns, values)
 
 
-def _switched(feeder: Feeder, name: str, control: int, first_row: int) -> Element:
+def _switched(feeder: Feeder, name: str, control: int, kept: _FirstTerminal | None) -> Element:
     """A capacitor, or a switch whose ends do not pair off, from what each step of its status adds to Y."""
     y, status = feeder.network, int(feeder.state[control])
     own = y.term_control == control
-    near = feeder.terminals.node[first_row:][: _own_rows(feeder, first_row) if first_row >= 0 else 0]
+    near = kept.rows.rows.tolist() if kept else []
     nodes = np.array(list(dict.fromkeys([*near, *y.term_row[own]])), np.int64)
     orders = range(1, y.term_order[own].max(initial=1) + 1)
     steps = np.cumsum([_term(y, control, order)[nodes][:, nodes].toarray() for order in orders], axis=0)
     layout, steps = _by_terminal(feeder, nodes, len(near), steps)
     primitive = steps[status - 1] if status else np.zeros_like(steps[0])
     element = _plain(name, "capacitor", layout, primitive)
-    if first_row >= 0:
-        element = replace(element, kind="reactor", rated_amps=feeder.terminals.rated_amps.item(first_row))
+    if kept:
+        element = replace(element, kind="reactor", rated_amps=kept.rated_amps)
     else:
         nominal = np.append(feeder.base_volts * np.exp(-2j * np.pi / 3 * feeder.phase), 0)[layout.ravel()]
         element = replace(element, rated_kva=abs(np.vdot(steps[-1] @ nominal, nominal)) / 1000)
@@ -157,44 +170,51 @@ def _left_of_y(feeder: Feeder, blocks: list[Block]) -> dict[tuple[int, int], com
     return dict(zip(places, left.data[real].tolist(), strict=True))
 
 
-def _two_sided(feeder: Feeder, name: str, first_row: int, block: Block, near: int) -> Element:
+def _two_sided(feeder: Feeder, kept: _FirstTerminal, block: Block) -> Element:
     """A transformer, or else a plain impedance."""
-    layout, primitive = _by_terminal(feeder, block.rows, near, block.values)
-    kind, amps = name.partition(".")[0], feeder.terminals.rated_amps.item(first_row)
+    layout, primitive = _by_terminal(feeder, block.rows, len(kept.rows.rows), block.values)
+    kind = kept.name.partition(".")[0]
     if kind != "transformer":  # an autotransformer's rows were kept as zeros, so all of it is left over
-        return replace(
-            _plain(name, "reactor" if kind == "line" else kind, layout, primitive), rated_amps=amps
-        )
+        plain = _plain(kept.name, "reactor" if kind == "line" else kind, layout, primitive)
+        return replace(plain, rated_amps=kept.rated_amps)
 
-    terminals, width = layout.shape
-    by_terminal, grounded = primitive.reshape(terminals, width, terminals, width), []
-    for k in range(terminals):  # a grounded winding gets back its conductor to ground, which is the last
-        own = by_terminal[k, :, k]
-        grounded.append(np.abs(own.sum(axis=1)).max() > _ANTIFLOAT * np.abs(own).max())
-        if grounded[k]:
-            by_terminal[:, :, k, -1] = -by_terminal[:, :, k].sum(axis=2)
-            by_terminal[k, -1] = -by_terminal[k].sum(axis=0)
-    on_phases = [int((feeder.phase[nodes[nodes != GROUND]] <= 3).sum()) for nodes in layout]
-    phases = 3 if on_phases[0] >= 3 else 1
-    deltas = [not grounded[k] and on_phases[k] == (layout[k] != GROUND).sum() for k in range(terminals)]
+    grounded = _restore_grounds(primitive.reshape(*layout.shape, *layout.shape))
+    numbers = [feeder.phase[nodes[nodes != GROUND]].tolist() for nodes in layout]
+    phases = 3 if sum(number <= 3 for number in numbers[0]) >= 3 else 1
+    deltas = [not has_ground and max(own) <= 3 for has_ground, own in zip(grounded, numbers, strict=True)]
     kvs = [
-        feeder.base_volts[layout[k, 0]] / 1000 * (3**0.5 if phases > 1 or deltas[k] else 1)
-        for k in range(terminals)
+        feeder.base_volts.item(node) / 1000 * (3**0.5 if phases == 3 or delta else 1)
+        for node, delta in zip(layout[:, 0], deltas, strict=True)
     ]
-    kva = amps / _NORMAL_LOADING * kvs[0] * (3**0.5 if phases > 1 else 1)
-    windings = tuple(Winding(kv, kva, delta, **_TAP_CHANGER) for kv, delta in zip(kvs, deltas, strict=True))
-    closed = np.ones(layout.shape, bool)
+    kva = kept.rated_amps / _NORMAL_LOADING * kvs[0] * phases**0.5
     return Element(
-        name,
-        "transformer",
+        kept.name,
+        kind,
         phases,
         layout,
         primitive,
-        closed,
-        rated_amps=amps,
+        closed=np.ones(layout.shape, bool),
+        rated_amps=kept.rated_amps,
         rated_kva=kva,
-        windings=windings,
+        windings=tuple(
+            Winding(kv, kva, delta, **_TAP_CHANGER) for kv, delta in zip(kvs, deltas, strict=True)
+        ),
     )
+
+
+def _restore_grounds(primitive: np.ndarray) -> list[bool]:
+    """Fills in the last conductor of each grounded winding, and says which those are.
+
+    `primitive` is (terminals, conductors, terminals, conductors).
+    """
+    grounded = []
+    for k in range(len(primitive)):
+        own = primitive[k, :, k]
+        grounded.append(bool(np.abs(own.sum(axis=1)).max() > _ANTIFLOAT * np.abs(own).max()))
+        if grounded[k]:
+            primitive[:, :, k, -1] = -primitive[:, :, k].sum(axis=2)
+            primitive[k, -1] = -primitive[k].sum(axis=0)
+    return grounded
 
 
 def _others(feeder: Feeder, left: dict[tuple[int, int], complex]) -> Iterator[Element]:
@@ -232,19 +252,3 @@ def _by_terminal(
     return np.append(nodes, GROUND)[picked], np.ascontiguousarray(
         padded[..., picked.reshape(-1, 1), picked.ravel()]
     )
-
-
-def _with_lengths(feeder: Feeder, elements: list[Element]) -> list[Element]:
-    """Lines get the length of their link, and are switches if they have a control."""
-    buses, controls = feeder.buses, set(feeder.controls)
-    km = dict(zip(map(tuple, buses.links.tolist()), buses.link_km.tolist(), strict=True))
-    return [
-        replace(
-            each,
-            km=km.get(tuple(buses.of_node[each.nodes[:2, 0]].tolist()), 0.0),
-            is_switch=f"status:{each.name}" in controls,
-        )
-        if each.name.startswith("line.")
-        else each
-        for each in elements
-    ]

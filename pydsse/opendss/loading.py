@@ -19,7 +19,9 @@ AGREEMENT_PU = 1e-6
 def load_feeder(feeder: str | os.PathLike[str]) -> Feeder:
     """Reads ieee13, ieee34, ieee37, ieee123 or the path of an OpenDSS script.
 
-    Warns of devices that no source reaches, and of any that the native power flow does not model.
+    Returns the feeder with its controls settled at base load. Raises FeederError, with the file and
+    line or the element, if the script cannot be read or solved. Warns of devices that no source reaches,
+    of any that the native power flow does not model, and of a base case that is not the script's own.
     """
     name = os.fspath(feeder)
     if name.lower() in builtin.NAMES and not Path(name).is_file():
@@ -50,6 +52,7 @@ def load_feeder(feeder: str | os.PathLike[str]) -> Feeder:
 
 
 def as_feeder(feeder: Feeder | str | os.PathLike[str]) -> Feeder:
+    """The feeder itself, or else what load_feeder makes of the name."""
     return feeder if isinstance(feeder, Feeder) else load_feeder(feeder)
 
 

@@ -101,7 +101,10 @@ class Dataset:
 
 
 def load_dataset(path: staging.PathLike | None = None) -> Dataset:
-    """With no path, the newest under datasets/."""
+    """Opens a dataset of any format so far: with no path, the newest under datasets/.
+
+    Its files are read when first used. Raises InputError if it is missing, damaged or of a newer format.
+    """
     if path is None and not staging.stored("dataset"):
         raise InputError("there is no dataset under datasets/; make one with: pydsse generate ieee37")
     return Dataset(staging.stored("dataset")[-1] if path is None else path)

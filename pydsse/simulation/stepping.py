@@ -17,9 +17,14 @@ NUDGES = (0.999, 1.002, 0.995)
 
 
 class Simulation(ExitStack):
+    """With `live`, regulators and capacitor controls move. `nudged` counts the steps whose loads had to be moved."""
+
     def __init__(self, feeder: Feeder, live: bool) -> None:
         super().__init__()
-        self._feeder, self._opendss, self.nudged, self._done = feeder, None, 0, 0
+        self._feeder = feeder
+        self._opendss = None
+        self._done = 0
+        self.nudged = 0
         self.solver = "opendss" if feeder.unmodelled else "native"
         if live or feeder.unmodelled:
             from pydsse.opendss.simulator import open_simulator
@@ -35,7 +40,8 @@ class Simulation(ExitStack):
 
     def solve(self, power: np.ndarray, source: np.ndarray, tick: Callable[[int], None]) -> Snapshots:
         """The next steps. `power` is changed where a step had to be nudged, or a control moved a device."""
-        state, results = np.tile(self._feeder.state, (len(power), 1)).copy(), []
+        state = np.tile(self._feeder.state, (len(power), 1)).copy()
+        results = []
         if opendss := self._opendss:
             for k in range(len(power)):
                 tick(self._done + k)
@@ -59,11 +65,9 @@ class Simulation(ExitStack):
 
             def retry(trial: np.ndarray, k: int = k) -> bool:
                 one = solver.solve(trial, source[k], state[k], 100 * TOLERANCE, with_currents=True)
-                found.voltages[k], found.currents[k], found.drawn[k] = (
-                    one.voltages[0],
-                    one.currents[0],
-                    one.drawn[0],
-                )
+                found.voltages[k] = one.voltages[0]
+                found.currents[k] = one.currents[0]
+                found.drawn[k] = one.drawn[0]
                 return bool(one.converged[0])
 
             if not retry(power[k]):
