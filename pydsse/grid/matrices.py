@@ -52,9 +52,13 @@ class SwitchedMatrix(ReadOnly):
     def with_terms_of(self, other: "SwitchedMatrix", controls: int) -> "SwitchedMatrix":
         """With the terms of its first `controls` taken from another matrix, which has only those."""
         later = self.term_control >= controls
-        names = ("term_row", "term_column", "term_value", "term_control", "term_order")
         return replace(
-            self, **{name: np.append(getattr(other, name), getattr(self, name)[later]) for name in names}
+            self,
+            term_row=np.append(other.term_row, self.term_row[later]),
+            term_column=np.append(other.term_column, self.term_column[later]),
+            term_value=np.append(other.term_value, self.term_value[later]),
+            term_control=np.append(other.term_control, self.term_control[later]),
+            term_order=np.append(other.term_order, self.term_order[later]),
         )
 
 
