@@ -118,6 +118,14 @@ def test_delivered_and_received_energy_make_a_net(feeder, form):
     np.testing.assert_allclose(found["kwh:load.611"], 4 * (SHAPE - 4))
 
 
+def test_two_directions_that_are_mapped_to_one_channel_make_its_net(feeder):
+    sensors = pd.DataFrame({"channel": "kwh:load.611", "meter": ["7:kwh_del", "7:kwh_rec"]})
+    found = read_readings(
+        rows("7.0", kwh_del=SHAPE, kwh_rec=4.0).rename(columns={"Premise": "id"}), feeder, sensors
+    )
+    np.testing.assert_allclose(found.values[:, 0], 4 * (SHAPE - 4))
+
+
 def test_a_few_unknown_meters_are_counted_and_many_are_refused(feeder):
     table = pd.concat([rows(meter, kwh=SHAPE) for meter in ("m1", "m2", "m3", "m4", "m5")])
     with pytest.warns(PydsseWarning, match=r"left out \(2\): m4, m5"):

@@ -79,6 +79,7 @@ SPELLINGS = {
     "month first": CLEAN.replace("2024-03-14", "3/14/24"),
     "month name": CLEAN.replace("2024-03-14", "14 Mar 2024"),
     "long": LONG,
+    "full-width digits": CLEAN.replace("1155", "\uff11\uff11\uff15\uff15"),
     "a repeated header": CLEAN.replace(
         "\n2024-03-14 10:30", "\n\ufefftime,p:load.671,v:675.1\n2024-03-14 10:30"
     ),
@@ -305,6 +306,13 @@ def test_flags_drop_their_readings(feeder, dropped, kept, recwarn):
     )
     np.testing.assert_array_equal(readings.values[:, 0], np.where(kept, 1000, np.nan))
     assert len(recwarn) == (2 if dropped is None else not all(kept))
+
+
+def test_open_and_closed_are_readings_only_of_a_switch(feeder):
+    text = "time,tag,value\n2024-03-14,status:capacitor.cap1,CLOSED\n2024-03-14,Cap 2,off\n2024-03-14,p:load.671,Off\n"
+    sensors = pd.DataFrame({"channel": ["status:capacitor.cap2"], "meter": "Cap 2"})
+    with pytest.warns(PydsseWarning, match="gaps .1.: p:load.671"):
+        np.testing.assert_equal(read_readings(saved(text), feeder, sensors).values[0], [1, 0, np.nan])
 
 
 def test_a_flag_is_about_the_column_that_it_names(feeder):

@@ -105,9 +105,12 @@ class Table:
         return self._second_header
 
     def batches(
-        self, names: Sequence[str], numeric: Sequence[str] = (), decimal: str = "."
+        self, names: Sequence[str], numeric: Sequence[str] = (), decimal: str | None = "."
     ) -> Iterator[Cells]:
-        """Without empty rows and repeated headers. `numeric` columns may come as numbers, or else as text."""
+        """Without empty rows and repeated headers. `numeric` columns may come as numbers, or else as text.
+
+        With no `decimal` mark, only whole numbers do.
+        """
         positions = [self._position[name] for name in names]
         with _refusing_damage(self.label, self.stem):
             for columns, rows in self.sheet.batches(positions, {self._position[n] for n in numeric}, decimal):
@@ -144,12 +147,18 @@ class Table:
         return cells
 
 
-def distinct(columns: Sequence[pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray]:
-    """A code for each row, equal where all the columns are, and the first row that has each code."""
+def coded(columns: Sequence[pa.ChunkedArray]) -> tuple[np.ndarray, int]:
+    """A code for each row, equal where all the columns are, and a bound on the codes."""
     codes, count = _codes(columns[0])
     for column in columns[1:]:
         more, kinds = _codes(column)
         codes, count = _codes(pa.chunked_array([codes.astype(np.int64) * kinds + more]))
+    return codes, count
+
+
+def distinct(columns: Sequence[pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray]:
+    """As `coded`, with no code unused, and the first row that has each."""
+    codes, count = coded(columns)
     first = np.full(count, -1, np.int32)
     first[codes[::-1]] = np.arange(len(codes) - 1, -1, -1, dtype=np.int32)
     if (used := first >= 0).all():
@@ -158,10 +167,12 @@ def distinct(columns: Sequence[pa.ChunkedArray]) -> tuple[np.ndarray, np.ndarray
 
 
 def _codes(column: pa.ChunkedArray) -> tuple[np.ndarray, int]:
-    coded = column.dictionary_encode().combine_chunks()
-    count = len(coded.dictionary)
-    indices = coded.indices.cast(pa.int32())
-    return (indices.fill_null(count) if indices.null_count else indices).to_numpy(), count + 1
+    whole = column.dictionary_encode().combine_chunks()
+    count = len(whole.dictionary)
+    indices = whole.indices.cast(pa.int32())
+    if indices.null_count:
+        return indices.fill_null(count).to_numpy(), count + 1
+    return indices.to_numpy(), count
 
 
 def existing_file(source: Source, what: str) -> Path:

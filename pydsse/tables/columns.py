@@ -8,7 +8,7 @@ from pydsse.metering.channels import normalised
 from pydsse.tables import headings
 from pydsse.tables.cells import Table
 from pydsse.tables.layout import Layout
-from pydsse.tables.naming import Namer, Series, Unknown
+from pydsse.tables.naming import Namer, Origin, Unknown
 from pydsse.tables.stamps import TimeColumns, time_columns
 
 _NUMBER = re.compile(r"[-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?")
@@ -49,7 +49,7 @@ def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
     def is_series(name: str) -> bool:
         if headings.CHANNEL.match(name):
             return not _is_flag_of(name, table.names)
-        found = namer.stream(Series(table.stem, name, detail=units.get(name, "")))
+        found = namer.stream(Origin(table.stem, name, detail=units.get(name, "")))
         return not (isinstance(found, Unknown) and found.what == "meter")
 
     readings = [] if layout.meter_column else list(filter(is_series, names))

@@ -81,7 +81,7 @@ def from_text(path: Path, encoding: str, lines: list[str], is_heading: NameTest,
     headings += [""] * (len(body[0]) - len(headings) if body else 0)
     block_bytes = min(max(1 << 22, 256 * max(map(len, lines))), 1 << 25)
 
-    def batches(wanted: Sequence[int], numeric: set[int], decimal: str) -> Iterator[Batch]:
+    def batches(wanted: Sequence[int], numeric: set[int], decimal: str | None) -> Iterator[Batch]:
         parser = _Parser(path, len(headings), delimiter, block_bytes, wanted, findings)
         row = header + 2
         for piece in _pieces(path, encoding, header + 1, PIECE_BYTES):
@@ -134,13 +134,14 @@ class _Parser:
         self._findings = findings
 
     def parse(
-        self, piece: pa.Buffer, numeric: set[int], decimal: str, first_row: int
+        self, piece: pa.Buffer, numeric: set[int], decimal: str | None, first_row: int
     ) -> tuple[pa.Table, list[int]]:
         """The table, and which of the piece's lines are not in it. Only a piece that is not plain is read as text."""
-        kinds = [pa.float64() if k in numeric else _REPEATED_TEXT for k in self._wanted]
+        number = pa.float64() if decimal else pa.int64()
+        kinds = [number if k in numeric else _REPEATED_TEXT for k in self._wanted]
         if numeric:
             with contextlib.suppress(pa.ArrowInvalid):
-                return self._read(piece, kinds, decimal), []
+                return self._read(piece, kinds, decimal or "."), []
         ragged: list[Any] = []
 
         def skip(row: Any) -> str:
@@ -150,7 +151,7 @@ class _Parser:
         table = self._read(piece, [pa.string()] * len(kinds), ".", skip)
         for row in ragged:
             text = row.text.strip(f' \t\x1a"{self._delimiter}')
-            if text[:1].isalpha() and row.actual_columns == 1 and self._findings.allows_remarks:
+            if text and not text[0].isdigit() and row.actual_columns == 1 and self._findings.allows_remarks:
                 self._findings.count(f"{self._path}: lines of text are left out", repr(text[:40]))
             elif text:
                 self._findings.refuse(

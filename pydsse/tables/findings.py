@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from pydsse.errors import InputError, PydsseWarning, some_of
 
+MOST_LISTED = 1000  # places that are gathered for one problem of one column
 _MOST_PROBLEMS = 12
 _MOST_PLACES = 10
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,7 +28,7 @@ class Sheet:
     headings: Sequence[Any]
     sample: Callable[[int], Sequence[str]]  # a column's first cells
     # Takes the columns to read, those of them that may be parsed as numbers, and the decimal mark for that.
-    batches: Callable[[Sequence[int], set[int], str], Iterator[Batch]]
+    batches: Callable[[Sequence[int], set[int], str | None], Iterator[Batch]]
     title: Sequence[Sequence[str]] = field(default_factory=list)  # the rows above the header
     delimiter: str = ""
     decimal: str | None = None  # where the format settles it
@@ -37,7 +38,7 @@ class Sheet:
 def in_memory(
     headings: Sequence[Any], columns: Sequence[pa.ChunkedArray], first_row: int = 1, **rest: Any
 ) -> Sheet:
-    def batches(wanted: Sequence[int], numeric: set[int], decimal: str) -> Iterator[Batch]:
+    def batches(wanted: Sequence[int], numeric: set[int], decimal: str | None) -> Iterator[Batch]:
         rows = len(columns[0])
         for first in range(0, rows, BATCH_ROWS):
             numbers = first_row + np.arange(first, min(first + BATCH_ROWS, rows))
@@ -84,19 +85,19 @@ def from_parquet(path: Path) -> Sheet:
     names = schema.names
     texts = [name for name, kind in zip(names, schema.types, strict=True) if is_text(kind)]
 
-    def opened() -> pyarrow.parquet.ParquetFile:
-        return pyarrow.parquet.ParquetFile(
-            path, metadata=metadata, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
-        )
+    file = pyarrow.parquet.ParquetFile(
+        path, metadata=metadata, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
+    )
 
+    @cache
     def sample(k: int) -> list[str]:
-        first = next(opened().iter_batches(SAMPLE_ROWS, columns=[names[k]]), None)
+        first = next(file.iter_batches(SAMPLE_ROWS, columns=[names[k]], use_threads=False), None)
         return _first_cells(first.column(0)) if first else []
 
-    def batches(wanted: Sequence[int], numeric: set[int], decimal: str) -> Iterator[Batch]:
+    def batches(wanted: Sequence[int], numeric: set[int], decimal: str | None) -> Iterator[Batch]:
         chosen = [names[k] for k in wanted]
         done = 0
-        for parts in _filled(opened().iter_batches(BATCH_ROWS, columns=chosen)):
+        for parts in _filled(file.iter_batches(BATCH_ROWS, columns=chosen)):
             table = pa.Table.from_batches(parts)
             yield table.select(chosen).columns, np.arange(done + 1, done + 1 + len(table))
             done += len(table)

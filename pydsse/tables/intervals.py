@@ -10,10 +10,10 @@ import numpy as np
 from pydsse.errors import InputError
 from pydsse.tables.blocks import Block
 from pydsse.tables.findings import Findings
-from pydsse.tables.naming import Stream
 from pydsse.tables.registers import differences
 from pydsse.tables.row_spacing import Intervals, own_intervals, stated_intervals
 from pydsse.tables.spacing import HOUR, MINUTE, ends_within, in_words, means_over, runs_of, usual_spacing
+from pydsse.tables.streams import Stream
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import pandas as pd
 from pydsse.errors import some_of
 from pydsse.tables.blocks import Block
 from pydsse.tables.by_meter import Releaser, pooled
-from pydsse.tables.findings import Findings
-from pydsse.tables.naming import Stream
+from pydsse.tables.findings import MOST_LISTED, Findings
+from pydsse.tables.streams import Stream
 from pydsse.tables.zones import as_index
 
 _SAME = 1e-9  # relative; two files may give one reading in two units
@@ -85,7 +85,7 @@ def _one_a_stamp(
     if duplicates != "refuse":
         return pd.DataFrame(values).groupby(time).agg(duplicates).to_numpy()
     low, high = np.fmin.reduceat(values, first), np.fmax.reduceat(values, first)
-    for row, column in np.argwhere(high - low > _SAME * np.abs(high))[:100]:
+    for row, column in np.argwhere(high - low > _SAME * np.abs(high))[:MOST_LISTED]:
         when = as_index(time[first[row : row + 1]], block.zone)[0]
         findings.refuse(
             f"{block.label} has two different readings for one time",

@@ -11,10 +11,11 @@ from pydsse.tables.blocks import Block
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import Findings, option
 from pydsse.tables.layout import Layout
-from pydsse.tables.naming import Namer, Series, Stream
+from pydsse.tables.naming import Namer, Origin
 from pydsse.tables.numbers import Numbers
 from pydsse.tables.places import places_of
 from pydsse.tables.spacing import HOUR, SECOND
+from pydsse.tables.streams import Stream
 from pydsse.tables.zones import as_index
 
 _HOUR_ZERO = np.datetime64("2025-01-01T00:00", "us").astype(np.int64)  # as in generated datasets
@@ -46,7 +47,7 @@ def is_monitor(table: Table) -> bool:
 def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) -> list[Block]:
     """Raises InputError where the monitor's element is unknown, or it recorded nothing that is a channel."""
     element, nodes, is_first_terminal = _monitored(table, namer)
-    numbers = Numbers(".", ",", findings)
+    numbers = Numbers(".", ",", findings, allows_words=False)
     parts = [
         np.array(numbers.columns(cells, table.names)) for cells in table.batches(table.names, table.names)
     ]
@@ -68,7 +69,7 @@ def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) 
             "use a monitor in mode 0, 1, 2 or 6, and at terminal 1 for flows"
         )
     streams = [
-        stream for name in channels if isinstance(stream := namer.stream(Series(table.stem, name)), Stream)
+        stream for name in channels if isinstance(stream := namer.stream(Origin(table.stem, name)), Stream)
     ]
     time = _HOUR_ZERO + np.round(hours * HOUR + seconds * SECOND).astype(np.int64)
     if zone := layout.zone():  # a simulation's hours run on through a change of the clocks

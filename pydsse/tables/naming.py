@@ -1,60 +1,29 @@
-"""From the user's name for a series of readings to its channel and its scale."""
+"""From the user's name for a series of readings to its channel."""
 
-import fnmatch
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
-from pydsse.metering.quantities import ENERGY, QUANTITIES, QUANTITY
+from pydsse.metering.quantities import QUANTITIES
 from pydsse.tables import headings
-from pydsse.tables.headings import CHANNEL, UNITS, Meaning
+from pydsse.tables.headings import CHANNEL, Meaning
 from pydsse.tables.layout import Layout
 from pydsse.tables.places import channels_of, nominal_volts, places_of
 from pydsse.tables.sensor_file import Row, SensorFile
+from pydsse.tables.settings import Settings, measures
+from pydsse.tables.streams import Stream, measured
 
-_OPTIONS = ("quantities", "units", "sigmas", "mean_over", "voltage_base", "pt_ratio", "ct_ratio")
 _ALSO_WORDS = re.compile(r"[ _/](w|mv|ma)$")  # west, medium voltage: these are units only in brackets
 _UNLISTED = Row()
+_NOTHING = Meaning()
 
 
-@dataclass(frozen=True)
-class Stream:
-    """One series of readings. A channel's streams add up, where it has several."""
-
-    channel: str
-    meter: str = ""  # only where the channel has several meters
-    direction: str = ""
-    element: str = ""
-    scale: float = field(default=1, compare=False)
-    is_per_unit: bool = field(default=False, compare=False)  # the scale still lacks the nominal volts
-    is_total: bool = field(default=False, compare=False)  # its heading says that it is a running total
-    is_mean: bool = field(default=False, compare=False)  # its table says that it is no snapshot
-
-    @property
-    def quantity(self) -> str:
-        return self.channel.partition(":")[0]
-
-    @property
-    def place(self) -> str:
-        return self.channel.partition(":")[2]
-
-    @property
-    def is_energy(self) -> bool:
-        return self.quantity in ENERGY
-
-    @property
-    def of(self) -> str:
-        """Voltage, current, power or state."""
-        return QUANTITY[ENERGY.get(self.quantity, self.quantity)].of
-
-
-@dataclass(frozen=True)
-class Series:
+class Origin(NamedTuple):
     """Where readings stand in a table."""
 
     stem: str
@@ -64,39 +33,37 @@ class Series:
     is_lone: bool = False  # the table has no other column of readings
 
 
-@dataclass(frozen=True)
-class Unknown:
+class Unknown(NamedTuple):
     what: str  # channel, meter or quantity
     name: str
 
 
 class Namer:
-    """Also notes each channel's sigma and interval, where the sensors file or an option states them."""
-
     def __init__(self, feeder: Feeder, listed: SensorFile, layout: Layout) -> None:
         self.feeder = feeder
         self.listed = listed
-        self.sigmas: dict[str, tuple[float, float]] = {}
-        self.mean_over: dict[str, int] = {}
+        self.settings = Settings(layout)
         self._places = places_of(feeder)
-        self._options = {name: layout.by_name(name) for name in _OPTIONS}
+        self._quantities = layout.by_name("quantities")
         self._used: set[str] = set()
-        self._meaning = cache(headings.meaning)
+        # A long table asks these for each of its meters.
+        self._said = cache(self._meaning)
         self._split_unit = cache(headings.split_unit)
         self.meters = dict(listed.by_meter)
         for meter, name in layout.by_name("meters").items():
             if not (place := self._places.named(name)):
                 raise InputError(f"the feeder has no load, device, node or line named {name}")
             self.meters[meter] = Row(place=place, meter=meter)
+        self._has_channels = any(row.channel for row in self.meters.values())
         self._sharing = defaultdict(list)
         for meter, row in self.meters.items():
-            if self.stated_quantity(meter) != "ignore":
+            if not self.ignores(meter):
                 self._sharing[row.channel or row.place].append(meter)
         self._with_power: dict[str, bool] = {}
 
     def stated_quantity(self, name: str) -> str:
         self._used.add(name)
-        return self._options["quantities"].get(name, "")
+        return self._quantities.get(name, "")
 
     def ignores(self, name: str) -> bool:
         return self.stated_quantity(name) == "ignore"
@@ -107,147 +74,128 @@ class Namer:
 
     def words(self, text: str) -> Meaning:
         """What a heading or a cell says, with the quantity that the user gave for it."""
-        said = self._meaning(text)
-        stated = self.stated_quantity(text) or self.stated_quantity(self._split_unit(text)[0])
-        if stated:
-            return said._replace(quantity=stated, unit=said.unit or self._split_unit(text)[1])
+        said = headings.meaning(text)
+        name, unit = self._split_unit(text)
+        if stated := self.stated_quantity(text) or self.stated_quantity(name):
+            return said._replace(quantity=stated, unit=said.unit or unit)
         return said
 
-    def stream(self, series: Series) -> Stream | Unknown:
-        said = self._said(series)
-        return self._named_whole(series, said) or self._named_by_place(series, said)
+    def stream(self, origin: Origin) -> Stream | Unknown:
+        """Raises InputError where the unit that the table states is of another quantity."""
+        if origin.key.endswith(".0") and not self.knows(origin.key):  # a number that has been through a float
+            origin = origin._replace(key=origin.key[:-2])
+        name = origin.key or origin.column
+        if not (self._has_channels or ":" in name):
+            return self._by_place(origin)
+        if (origin.is_lone or not origin.key) and not (origin.detail or self._has_channels):
+            unit = self._said(origin.column, "").unit if origin.key else ""
+            if CHANNEL.fullmatch(name) and self._places.has(name):
+                return self._stream(origin, _UNLISTED, name, Meaning(unit=unit))
+        return self._by_whole_name(origin) or self._by_place(origin)
 
-    def _said(self, series: Series) -> Meaning:
-        column, detail = self.words(series.column), self.words(series.detail)
-        if self.stated_quantity(series.detail):
-            return detail
-        both = self._meaning(f"{series.column} {series.detail}")
-        if self.stated_quantity(series.column) or not series.detail:
-            return column._replace(unit=detail.unit or column.unit)
-        return both if both.quantity or column.quantity else detail
+    def _meaning(self, heading: str, detail: str) -> Meaning:
+        column = self.words(heading)
+        if not detail:
+            return column
+        row = self.words(detail)
+        if self.stated_quantity(detail):
+            return row
+        if self.stated_quantity(heading):
+            return column._replace(unit=row.unit or column.unit, direction=row.direction or column.direction)
+        both = headings.meaning(f"{heading} {detail}")
+        return both if both.quantity or column.quantity else row
 
-    def _named_whole(self, series: Series, said: Meaning) -> Stream | Unknown | None:
+    def _by_whole_name(self, origin: Origin) -> Stream | Unknown | None:
         """As a channel, or by a name that the sensors file gives to one."""
-        heading, unit = self._split_unit(series.column)
-        names = [(series.column, ""), (heading, unit)]
-        if series.key:
-            names = [(f"{series.key}:{name}", unit) for name in (series.column, heading, series.detail)]
-            if series.is_lone or headings.VALUE.fullmatch(heading) or said.quantity:
-                names += [(series.key, ""), self._split_unit(series.key)]
+        said = self._said(origin.column, origin.detail)
+        heading, unit = self._split_unit(origin.column)
+        names = [(origin.column, ""), (heading, unit)]  # each with the unit that it leaves out
+        if origin.key:
+            names = [(f"{origin.key}:{name}", "") for name in (origin.column, heading, origin.detail)]
+            if origin.is_lone or headings.VALUE.fullmatch(heading) or said.quantity:
+                names += [(origin.key, ""), self._split_unit(origin.key)]
         stray = None
-        for name, own_unit in names:
-            row = self.meters.get(f"{series.stem}:{name}") or self.meters.get(name)
-            if row and row.channel:
-                if (
-                    name == series.key
-                    and not series.is_lone
-                    and not row.channel.startswith(f"{said.quantity}:")
-                ):
-                    continue
-                written = series.key or series.column
-                hint = "" if _ALSO_WORDS.search(written) else self._split_unit(written)[1]
-                hint = hint if _measures(hint, row.channel) else ""
-                # The user's row says what this is, so only the unit is taken from the words.
-                units = (own_unit, headings.unit_named(series.detail), said.unit if series.key else "", hint)
+        for name, left_out in names:
+            row = self._row(origin, name)
+            is_channel = CHANNEL.fullmatch(name) and not (origin.key and name.startswith(f"{origin.key}:"))
+            channel = row.channel or (name if is_channel else "")
+            is_other = (
+                name == origin.key
+                and not origin.is_lone
+                and said.quantity not in ("", channel.partition(":")[0])
+            )
+            if not channel or is_other:
+                continue
+            if row.channel or self._places.has(channel):
+                unit = left_out or headings.unit_named(origin.detail) or self._unit_in_name(origin, row, said)
+                # Delivered and received columns that the user maps to one channel make its net.
+                is_net = len(self._sharing.get(channel, ())) > 1 and row.scale is None
                 return self._stream(
-                    series,
-                    row,
-                    row.channel,
-                    Meaning(unit=next(filter(None, units), ""), is_total=said.is_total),
+                    origin, row, channel, Meaning("", unit, said.direction * is_net, said.is_total)
                 )
-            if CHANNEL.fullmatch(name) and not (series.key and name.startswith(f"{series.key}:")):
-                if self._places.has(name):
-                    unit = own_unit or headings.unit_named(series.detail) or (said.unit if series.key else "")
-                    return self._stream(series, _UNLISTED, name, Meaning(unit=unit))
-                stray = Unknown("channel", name)
-        if not stray and CHANNEL.match(series.key or series.column):
-            return Unknown("channel", series.key or series.column)
+            stray = Unknown("channel", name)
+        if not stray and CHANNEL.match(origin.key or origin.column):
+            return Unknown("channel", origin.key or origin.column)
         return stray
 
-    def _named_by_place(self, series: Series, said: Meaning) -> Stream | Unknown:
+    def _unit_in_name(self, origin: Origin, row: Row, said: Meaning) -> str:
+        """A name that the sensors file maps may end in a unit, or in a word that only looks like one."""
+        if not row.channel:
+            return said.unit if origin.key else ""
+        names = [name for name in (origin.column, origin.key) if not _ALSO_WORDS.search(name)]
+        units = [said.unit if origin.key else "", *(self._split_unit(name)[1] for name in names)]
+        return next((unit for unit in units if measures(unit, row.channel)), "")
+
+    def _row(self, origin: Origin, name: str) -> Row:
+        return self.meters.get(f"{origin.stem}:{name}") or self.meters.get(name) or _UNLISTED
+
+    def _by_place(self, origin: Origin) -> Stream | Unknown:
         """By its meter or place, and apart from that its quantity."""
-        meter = series.key
-        if not meter:
-            meter, said = self._meter_in_heading(series)
-        row = self.meters.get(f"{series.stem}:{meter}") or self.meters.get(meter) or _UNLISTED
+        if origin.key:
+            meter, said = origin.key, self._said(origin.column, origin.detail)
+        else:
+            meter, said = self._meter_in_heading(origin)
+        row = self._row(origin, meter)
         place = row.place or self._places.named(meter)
         if not place:
             return Unknown("meter", meter)
-        of_file = self.stated_quantity(series.stem)
-        is_stated = self.stated_quantity(series.column) or self.stated_quantity(series.detail)
-        if of_file and not is_stated and (series.is_lone or not series.key):
-            said = said._replace(quantity=of_file)
+        if self._quantities and (origin.is_lone or not origin.key):
+            is_stated = self.stated_quantity(origin.column) or self.stated_quantity(origin.detail)
+            if (of_file := self.stated_quantity(origin.stem)) and not is_stated:
+                said = said._replace(quantity=of_file)
         if said.quantity not in QUANTITIES:
-            return Unknown("quantity", series.detail or (series.column if series.key else series.stem))
+            return Unknown("quantity", origin.detail or (origin.column if origin.key else origin.stem))
         channel = f"{said.quantity}:{place}"
         if not self._places.has(channel):
-            return Unknown("quantity", f"{series.column} {series.detail}".strip())
-        return self._stream(series, row, channel, said)
+            return Unknown("quantity", f"{origin.column} {origin.detail}".strip())
+        return self._stream(origin, row, channel, said)
 
-    def _meter_in_heading(self, series: Series) -> tuple[str, Meaning]:
+    def _meter_in_heading(self, origin: Origin) -> tuple[str, Meaning]:
         """As in "m17", "m17 (kWh)" or "m17:voltage"."""
-        cuts = [len(series.column), *(found.start() for found in re.finditer("[ :_(\\[]", series.column))]
+        heading = origin.column
+        cuts = [len(heading), *(found.start() for found in re.finditer(r"[ :_(\[]", heading))]
         for cut in sorted(cuts, reverse=True):
-            meter, rest = series.column[:cut], f"{series.column[cut:]} {series.detail}".strip(" :_")
-            said = self.words(rest)
-            is_known = f"{series.stem}:{meter}" in self.meters or self.knows(meter)
-            if is_known and (said.quantity or cut == len(series.column)):
-                stated = self.stated_quantity(series.column)
-                return meter, said._replace(quantity=stated or said.quantity)
-        return series.column, Meaning()
+            meter = heading[:cut]
+            if self._row(origin, meter) is not _UNLISTED or self.knows(meter):
+                said = self._said(f"{heading[cut:]} {origin.detail}".strip(" :_"), "")
+                if said.quantity or cut == len(heading):
+                    return meter, said._replace(quantity=self.stated_quantity(heading) or said.quantity)
+        return heading, _NOTHING
 
-    def _stream(self, series: Series, row: Row, channel: str, said: Meaning) -> Stream:
-        stream = Stream(channel)
-        listed = self.listed.by_channel.get(channel, _UNLISTED)
-        own = row if row.channel else _merged(row, listed)
-        full = f"{series.key}:{series.column}" if series.key else series.column
-        scopes: tuple[str, ...] = (
-            f"{series.stem}:{full}",
-            full,
-            channel,
-            series.column,
-            series.detail or full,
-            row.meter or full,
-        )
-        scopes += (series.key or full, stream.quantity, series.stem, "")
-
-        def setting(name: str, stated: Any) -> Any:
-            return next(self._chosen(name, scopes, channel), None) if stated is None else stated
-
-        if stream.of != "state":
-            if (sigma := setting("sigmas", own.sigma)) is not None:
-                self.sigmas[channel] = sigma
-            if (interval := setting("mean_over", own.mean_over)) is not None:
-                self.mean_over[channel] = interval
-        elif own.sigma:
-            self.sigmas[channel] = own.sigma
-        given = (own.unit or "", *self._chosen("units", scopes, channel))
-        unit = next((each for each in given if _measures(each, channel)), said.unit)
-        scale = own.scale or 1
-        if own.scale in (None, -1) and unit:  # any other scale already holds the unit
-            if not _measures(unit, channel):
-                raise InputError(f"{full!r} is in {unit}, which is not a unit of {channel}")
-            scale *= UNITS[unit].factor
-        is_per_unit = unit == "pu" and own.scale in (None, -1)
-        if _measures("v", channel) and not is_per_unit and (base := setting("voltage_base", None)):
-            scale /= base
-            is_per_unit = True
-        if (_measures("v", channel) and not is_per_unit) or stream.of == "power":
-            scale *= setting("pt_ratio", own.pt_ratio) or 1
-        if _measures("a", channel) or stream.of == "power":
-            scale *= setting("ct_ratio", own.ct_ratio) or 1
-        meter = row.meter if len(self._sharing.get(row.channel or row.place, ())) > 1 else ""
-        if meter:
-            self._with_power[meter] = self._with_power.get(meter) or stream.of == "power" or bool(row.channel)
-        direction = said.direction if stream.of == "power" else ""
-        return Stream(channel, meter, direction, said.element, scale, is_per_unit, said.is_total)
-
-    def _chosen(self, option: str, scopes: Sequence[str], channel: str) -> Iterator[Any]:
-        """An option's values that apply, from the narrowest scope to the widest."""
-        if given := self._options[option]:
-            patterns = [name for name in given if "*" in name and fnmatch.fnmatchcase(channel, name)]
+    def _stream(self, origin: Origin, row: Row, channel: str, said: Meaning) -> Stream:
+        own = row if row.channel else _merged(row, self.listed.by_channel.get(channel, _UNLISTED))
+        scale, is_per_unit = 1.0, False
+        if own is not _UNLISTED or said.unit or self.settings.options:
+            scopes = _scopes(origin, row, channel)
             self._used.update(scopes)
-            yield from (given[name] for name in (*scopes[:3], *patterns, *scopes[3:]) if name in given)
+            scale, is_per_unit = self.settings.scale(channel, own, said.unit, scopes)
+        meter = row.meter if len(self._sharing.get(row.channel or row.place, ())) > 1 else ""
+        is_power = measured(channel) == "power"
+        if meter:
+            self._with_power[meter] = self._with_power.get(meter) or is_power or bool(row.channel)
+        return Stream(
+            channel, meter, said.direction * is_power, said.element, scale, is_per_unit, said.is_total
+        )
 
     def in_volts(self, streams: list[Stream]) -> list[Stream]:
         """With the nominal volts in the scales of those that are per unit."""
@@ -265,23 +213,26 @@ class Namer:
     def silent_meters(self, streams: Sequence[Stream]) -> list[str]:
         """Those that share a channel's load with these streams, and might measure power, but are not among them."""
         meters = {stream.meter for stream in streams}
+        if not any(meters):
+            return []
         expected = (
             each for key in (streams[0].channel, streams[0].place) for each in self._sharing.get(key, ())
         )
-        if not any(meters):
-            return []
         return [meter for meter in expected if meter not in meters and self._with_power.get(meter, True)]
 
     def require_names_used(self, stems: Sequence[str]) -> None:
         """A misspelt name in an option would otherwise leave its readings as they are."""
-        known = {*self._used, *stems, *QUANTITIES, ""}
-        names = {name for given in self._options.values() for name in given if name not in known}
+        names = set(self._quantities).union(*self.settings.options.values())
+        names = names.difference(self._used, stems, QUANTITIES, [""])
         if unused := [name for name in sorted(names) if not (CHANNEL.fullmatch(name) or "*" in name)]:
             raise InputError(f"no readings file, column or meter is named {some_of(unused)}")
 
 
-def _measures(unit: str, channel: str) -> bool:
-    return bool(unit) and channel.partition(":")[0] in UNITS[unit].quantities
+def _scopes(origin: Origin, row: Row, channel: str) -> list[str]:
+    """The names by which an option can reach a stream, from the narrowest."""
+    full = f"{origin.key}:{origin.column}" if origin.key else origin.column
+    own = [f"{origin.stem}:{full}", full, channel, row.meter, origin.key, origin.column, origin.detail]
+    return [*filter(None, own), channel.partition(":")[0], origin.stem, ""]
 
 
 def _merged(of_meter: Row, of_channel: Row) -> Row:

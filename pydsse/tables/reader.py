@@ -24,13 +24,14 @@ from pydsse.tables.findings import Findings, note
 from pydsse.tables.intervals import Timing, Track, tracks_of
 from pydsse.tables.joining import joined
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout, microseconds
-from pydsse.tables.naming import Namer, Series, Stream
+from pydsse.tables.naming import Namer, Origin
 from pydsse.tables.places import KEPT, ByValue, channels_of
 from pydsse.tables.placing import Placer
 from pydsse.tables.registers import running_totals
 from pydsse.tables.sensor_file import NO_SENSORS, SensorFile, read_sensor_file, with_sigmas
 from pydsse.tables.spacing import HOUR, in_words
 from pydsse.tables.steps import choose_steps, step_times
+from pydsse.tables.streams import Stream
 from pydsse.tables.sums import summed
 
 _FRAME = "the readings table"
@@ -122,7 +123,7 @@ def _header(
     namer = Namer(feeder, listed, layout)
     streams = []
     for name in map(normalised, columns.table.tolist()):
-        found = None if namer.ignores(name) else namer.stream(Series("readings", name))
+        found = None if namer.ignores(name) else namer.stream(Origin("readings", name))
         if not isinstance(found, Stream):
             return None
         streams.append(found)
@@ -244,7 +245,7 @@ def _timing(
     remembered = {}
     if known is not None:
         remembered = dict(zip(known.channels.names, known.mean_over.astype(np.int64).tolist(), strict=True))
-    return Timing(stated | namer.mean_over, remembered, totals)
+    return Timing(stated | namer.settings.mean_over, remembered, totals)
 
 
 def _hours(sensors: Sensors) -> np.ndarray:
@@ -266,6 +267,6 @@ def _sensors(channels: Channels, intervals: np.ndarray, namer: Namer, known: Sen
             for name, key in zip(channels.names, channels.keys, strict=True)
         ]
     for k, (name, hours) in enumerate(zip(channels.names, _hours(sensors).tolist(), strict=True)):
-        if stated := namer.sigmas.get(name):
+        if stated := namer.settings.sigmas.get(name):
             sigmas[k] = (stated[0] / hours, stated[1])
     return with_sigmas(sensors, sigmas)

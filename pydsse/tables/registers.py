@@ -8,8 +8,8 @@ import numpy as np
 
 from pydsse.tables.blocks import Block
 from pydsse.tables.findings import Findings
-from pydsse.tables.naming import Stream
 from pydsse.tables.spacing import HOUR
+from pydsse.tables.streams import Stream
 
 _SAMPLE_ROWS = 400
 _LONGEST_CLIMB_HOURS = 16  # that a load or the sun keeps up

@@ -162,7 +162,7 @@ def _parsed_columns(cells: Cells, findings: Findings) -> dict[str, list[Any]]:
 def _sigmas_and_scales(cells: Cells, findings: Findings) -> dict[str, list[Any]]:
     texts = {name: cells.text(name) for name in ("sigma", "scale") if name in cells.columns}
     bare = replace(cells, columns={name: pc.utf8_rtrim(text, "% \xa0") for name, text in texts.items()})
-    reader = Numbers(None, "", findings, words_are_gaps=False)
+    reader = Numbers(None, "", findings, allows_words=False)
     numbers = dict(zip(texts, reader.columns(bare, list(texts)), strict=True))
     columns: dict[str, list[Any]] = {}
     if "sigma" in texts:

@@ -13,8 +13,9 @@ import pyarrow as pa
 from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
 from pydsse.tables import headings
+from pydsse.tables.by_meter import pooled
 from pydsse.tables.cells import Cells, Table
-from pydsse.tables.findings import Findings
+from pydsse.tables.findings import MOST_LISTED, Findings
 from pydsse.tables.layout import Layout
 from pydsse.tables.spacing import DAY, HOUR, MINUTE, SECOND
 from pydsse.tables.times import parse_times
@@ -135,7 +136,11 @@ class Stamps:
 
     def of(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """One meter's stamps. If the table states the intervals, these are their ends, and their lengths follow."""
-        time = self._clock.instants(codes) if self._clock else self._time.take(codes)
+        time = pooled(codes.shape, np.int64)
+        if self._clock:
+            time[:] = self._clock.instants(codes)
+        else:
+            self._time.take(codes, out=time, mode="clip")
         lengths = None if self._lengths is None else self._lengths.take(codes)
         if lengths is None or not lengths.any():
             return time, None
@@ -224,7 +229,7 @@ class Stamps:
 
     def _refuse(self, wrong: np.ndarray, what: str, names: Sequence[str], advice: str = "") -> None:
         places = []
-        for k in np.flatnonzero(wrong)[:1000]:
+        for k in np.flatnonzero(wrong)[:MOST_LISTED]:
             cells = (self._cells.columns[name][k].as_py() for name in names)
             text = " ".join(str(cell) for cell in cells if cell is not None)
             places.append(

@@ -10,8 +10,9 @@ import pandas as pd
 
 from pydsse.tables.findings import Findings
 from pydsse.tables.intervals import Track
-from pydsse.tables.naming import Namer, Stream
+from pydsse.tables.naming import Namer
 from pydsse.tables.spacing import JITTER, means_over, runs_of, usual_spacing
+from pydsse.tables.streams import Stream
 
 
 class _Part(NamedTuple):
