@@ -88,7 +88,7 @@ def main() -> None:
     table = pd.DataFrame(results)
     if table.loc["rows"].nunique() != 1:
         raise SystemExit(f"the readers disagree:\n{table}")
-    print(table.assign(ratio=table["pydsse"] / table["pyarrow"]).round(2).to_string())
+    print(table.assign(ratio=table["pydsse"] / table["pyarrow"]).to_string(float_format="{:,.2f}".format))
 
 
 if __name__ == "__main__":

@@ -128,6 +128,7 @@ def test_an_extra_reading_between_two_stamps_loses_no_energy(feeder):
 
 WRITTEN_INTERVALS = {
     "a header that says start": ("Interval Start,kWh", "{start:%F %R},{kwh}"),
+    "words run together": ("IntervalStartDateTime,kWh", "{start:%F %R},{kwh}"),
     "both ends": ("From,To,kWh", "{start:%F %R},{end:%F %R},{kwh}"),
     "a date and inclusive ends": ("Date,Start Time,End Time,Usage", "{start:%F,%R},{last:%R},{kwh}"),
     "a date and ends that pass midnight": ("Date,Start,End,kWh", "{start:%F,%R},{end:%R},{kwh}"),
@@ -309,6 +310,15 @@ def test_every_averages_in_local_time(feeder, zone, every):
     assert_same(found["p:load.645"], grouped.mean()["p:load.645"])
     assert_same(found[KWH], grouped.mean()["p:load.645"])
     assert_same(found["tap:transformer.reg1"], grouped.last()["tap:transformer.reg1"])
+
+
+@pytest.mark.parametrize("every", ["1h", "6h"])
+def test_every_follows_the_offset_that_stamps_are_written_with(feeder, every):
+    table = pd.DataFrame({"p:load.671": [1.0, 2, 3]}, clock(3, every, tz="Asia/Kolkata").rename("time"))
+    table.to_csv("readings.csv")
+    found = read(feeder, "readings.csv", every=every)
+    assert_same(found, table)
+    assert str(found.index.tz) == "UTC"
 
 
 def test_every_averages_angles_around_the_circle_and_splits_intervals_that_straddle_it(feeder):

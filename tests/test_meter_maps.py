@@ -47,6 +47,11 @@ def test_a_map_serves_a_wide_table(feeder, heading):
     np.testing.assert_allclose(read_readings(table, feeder, mapping(a="611")).values[:, 0], 4 * SHAPE)
 
 
+def test_the_two_columns_of_a_map_can_have_any_names(feeder):
+    sensors = pd.DataFrame({"In the model": ["611"], "Service point": "a"})
+    assert read_readings(rows("a", kw=5.0), feeder, sensors).sensors.channels.names == ("p:load.611",)
+
+
 def test_ratios_come_from_options_or_from_the_map(feeder):
     table = pd.DataFrame({"v:650.1": 120.0, "i:line.650632.1": 5.0, "p:line.650632.1": 0.5}, TIME)
     layout = Layout(pt_ratio="2400:120", ct_ratio={"readings": "400/5"})

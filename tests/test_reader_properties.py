@@ -129,3 +129,44 @@ def test_a_damaged_table_is_refused_or_well_formed(feeder, known, seed):
             assert readings.values.shape == (len(readings.time), len(readings.sensors.channels))
             assert not np.isinf(readings.values).any()
     assert 0 < refused < 40
+
+
+def random_export(draw):
+    """Steady loads of 100 kW on any clocks, with jitter, gaps and blanks, as energies or as running totals."""
+    zone = draw.choice([None, "America/Chicago"])
+    is_total, frames = draw.random() < 0.3, []
+    for load in draw.sample(["611", "645", "646", "652", "692"], draw.randint(1, 4)):
+        minutes = draw.choice([1, 5, 10, 15, 30, 60])
+        start = pd.Timestamp("2024-11-03", tz=zone) + pd.Timedelta(
+            minutes=draw.choice([0, 0, 0, 5, 7, 600, 90_000])
+        )
+        time = pd.date_range(start, periods=draw.choice([4, 10, 60]), freq=f"{minutes}min")
+        time += pd.to_timedelta([draw.randint(0, 3) for _ in time], "s") * draw.choice([0, 1])
+        energy = 50_000 + 100 * ((time - start) / pd.Timedelta(hours=1)) if is_total else 100 * minutes / 60
+        frame = pd.DataFrame({"meter": load, "time": time, "kwh": energy, "v": 2400.0})
+        for name in ("kwh", "v"):
+            frame[name] = frame[name].mask([k > 3 and draw.random() < 0.1 for k in range(len(time))])
+        frames.append(frame[[k < 4 or draw.random() < 0.9 for k in range(len(time))]])
+    if draw.random() < 0.5:
+        time = pd.date_range(
+            "2024-11-03", periods=draw.choice([1, 2, 50]), freq=draw.choice(["2s", "5min"]), tz=zone
+        )
+        frames.append(pd.DataFrame({"p:load.675b": 100.0}, time))
+    options = {
+        "every": draw.choice([None, None, "7min", "15min", "2h"]),
+        "stamps": draw.choice([None, None, "start"]),
+    }
+    return frames, pydsse.Layout(**options)
+
+
+@pytest.mark.filterwarnings("ignore::pydsse.PydsseWarning")
+@pytest.mark.parametrize("seed", range(4))
+def test_steady_loads_read_steady_on_any_clocks(feeder, seed):
+    draw = random.Random(seed)
+    for _ in range(30):
+        frames, layout = random_export(draw)
+        readings = read_readings(frames, feeder, layout=layout)
+        assert readings.time.is_unique and readings.time.is_monotonic_increasing
+        assert len(readings) < 50_000 and readings.counts.all()
+        steady = np.where(readings.sensors.channels.of("v"), 2400, 100)
+        np.testing.assert_allclose(np.nan_to_num(readings.values / steady, nan=1), 1, rtol=1e-6)

@@ -8,6 +8,8 @@ import pandas as pd
 
 from pydsse.metering.sensors import Sensors
 
+_COLUMNS_AT_ONCE = 128  # so that working copies stay small beside the table
+
 
 @dataclass(frozen=True, eq=False)
 class Series:
@@ -62,8 +64,12 @@ class Readings:
         for series in self.series:
             rows = (steps - series.start) // series.span
             covered = np.flatnonzero((rows >= 0) & (rows < len(series.values)))
-            cells = np.ix_(covered, series.columns)
-            table[cells] = np.fmax(table[cells], series.values[rows[covered]])  # fmax passes over NaN
+            for first in range(0, len(series.columns), _COLUMNS_AT_ONCE):
+                some = slice(first, first + _COLUMNS_AT_ONCE)
+                cells = np.ix_(covered, series.columns[some])
+                table[cells] = np.fmax(
+                    table[cells], series.values[rows[covered], some]
+                )  # fmax passes over NaN
         return table
 
     @cached_property

@@ -33,6 +33,9 @@ class Block:
     zone: datetime.tzinfo | None
     lengths: np.ndarray | None = None  # of the intervals that end at the stamps, where the table states them
     says_start: bool = False  # the stamps begin their intervals
+    local: datetime.tzinfo | None = (
+        None  # the offset that the stamps were written with, where the zone is UTC
+    )
 
 
 def is_heading(name: str, layout: Layout) -> bool:
@@ -59,7 +62,9 @@ def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) 
         says_start = stamps.says_start and lengths is None
         if lengths is not None or (says_start and (layout.stamps or any(each.is_energy for each in streams))):
             streams = [replace(stream, is_mean=stream.of != "state") for stream in streams]
-        blocks.append(Block(table.label, streams, time, values, stamps.zone, lengths, says_start))
+        blocks.append(
+            Block(table.label, streams, time, values, stamps.zone, lengths, says_start, stamps.local)
+        )
 
     for streams, (codes, values) in zip(named, rows.drained(), strict=True):
         if not streams:

@@ -16,6 +16,7 @@ from pydsse.tables.cells import coded
 
 METERS_TOGETHER = 64  # that share their arrays, and so free them together
 _ARROW_COUNTS = 4096  # up to this many different numbers, Arrow sorts by counting
+_SLAB_BYTES = 1 << 22
 _RELEASE_BYTES = 1 << 27
 
 
@@ -36,6 +37,23 @@ class Releaser:
         if self._freed > _RELEASE_BYTES:
             self._freed = 0
             pa.default_memory_pool().release_unused()
+
+
+class _Slabs:
+    """Gives out arrays from a few large ones. Many small ones would share their pages with other meters'."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+        self._given = 0
+
+    def empty(self, shape: tuple[int, ...], kind: type) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(kind).itemsize
+        aligned = -(-size // 8) * 8
+        if aligned > len(self._free):
+            self._free = pooled((max(aligned, min(8 * self._given, _SLAB_BYTES)),), np.uint8)
+        array, self._free = self._free[:size], self._free[aligned:]
+        self._given += aligned
+        return array.view(kind).reshape(shape)
 
 
 class Sorting(NamedTuple):
@@ -67,6 +85,7 @@ class ByMeter:
         ] = {}  # the normalised cells of the key columns, as they first occur
         self._written: dict[tuple[str | None, ...], int] = {}
         self._pieces: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        self._slabs: dict[int, _Slabs] = defaultdict(_Slabs)
         self._bytes = 0
 
     def add(
@@ -84,11 +103,12 @@ class ByMeter:
             meter = self._number(cells)
             group = together[meter // METERS_TOGETHER]
             group[meter] = np.union1d(group[meter], rows) if meter in group else rows  # spelt in two ways
-        for group in together.values():
+        for number, group in together.items():
+            slabs = self._slabs[number]
             rows = np.concatenate([*group.values()])
-            own_stamps = stamps.take(rows, out=pooled(rows.shape, np.int32), mode="clip")
+            own_stamps = stamps.take(rows, out=slabs.empty(rows.shape, np.int32), mode="clip")
             own_stamps += first_stamp
-            own_values = pooled((len(values), len(rows)), np.float64)
+            own_values = slabs.empty((len(values), len(rows)), np.float64)
             for column, own in zip(values, own_values, strict=True):
                 column.take(rows, out=own, mode="clip")
             bounds = itertools.accumulate(map(len, group.values()), initial=0)
@@ -104,9 +124,12 @@ class ByMeter:
 
     def drained(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each key, the codes of its stamps and its (rows, columns) readings, in the file's order."""
+        self._slabs.clear()
+        releaser = Releaser()
         for meter in range(len(self.keys)):
             stamps, pieces = zip(*self._pieces.pop(meter), strict=True)
             codes, values = np.concatenate(stamps), pieces[0]
             if len(pieces) > 1:
                 values = np.concatenate(pieces, axis=1, out=pooled((len(values), len(codes)), np.float64))
+            releaser.freed(values.nbytes)
             yield codes, values.T

@@ -24,7 +24,7 @@ from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 from pydsse.tables import delimited, green_button, nem12
 from pydsse.tables.findings import Findings, option
-from pydsse.tables.formats import NameTest, Sheet, from_frame, from_parquet, is_text
+from pydsse.tables.formats import FLOAT, NameTest, Sheet, from_frame, from_parquet, is_text
 from pydsse.tables.headings import unit_named
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
 from pydsse.tables.workbooks import from_workbook
@@ -252,6 +252,8 @@ def _refusing_damage(label: str, stem: str) -> Iterator[None]:
 
 
 def _tidied(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    if column.type == FLOAT:
+        return column
     if pa.types.is_dictionary(column.type):
         whole = column.combine_chunks()
         entries = _tidied(pa.chunked_array([whole.dictionary])).combine_chunks()

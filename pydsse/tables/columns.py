@@ -7,6 +7,7 @@ from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
 from pydsse.tables import headings
 from pydsse.tables.cells import Table
+from pydsse.tables.findings import option
 from pydsse.tables.layout import Layout
 from pydsse.tables.naming import Namer, Origin, Unknown
 from pydsse.tables.stamps import TimeColumns, time_columns
@@ -45,6 +46,7 @@ def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
     names = [name for name in names if name not in time.names and name not in headings.INDEX]
     if not names:
         raise InputError(f"{table.label} has no column of readings")
+    _refuse_what_would_be_misread(table, names)
 
     def is_series(name: str) -> bool:
         if headings.CHANNEL.match(name):
@@ -84,6 +86,19 @@ def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
     if not readings:  # its columns may be meters that nobody knows, which the refusal will say
         return Columns(time, "", "", [], names, {}, units, [])
     return Columns(time, key, "" if key else meter or table.stem, details, readings, flags, units, extra)
+
+
+def _refuse_what_would_be_misread(table: Table, names: list[str]) -> None:
+    if re.fullmatch(r"\d?\d:\d\d.*", names[len(names) // 2]):
+        raise InputError(
+            f"{table.label} has a column for each time of day; give a row for each time, as pandas.melt makes"
+        )
+    for name in filter(headings.MULTIPLIER.fullmatch, names):
+        if not all(re.fullmatch(r"1([.,]0*)?", cell) for cell in table.sample(name)):
+            raise InputError(
+                f"{table.label} does not say whether its {name} is in its readings already. If it is not, put it in the "
+                f"sensors file as ct_ratio. In either case, give {option('--as', name, 'ignore')}"
+            )
 
 
 def _is_flag_of(name: str, names: list[str]) -> bool:

@@ -7,6 +7,7 @@ import gzip
 import io
 import itertools
 import lzma
+import mmap
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -42,7 +43,10 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 
 def _open_utf8(path: Path, encoding: str) -> Any:
-    return pa.transcoding_input_stream(pa.input_stream(open_bytes(path)), encoding, "utf-8")
+    file = open_bytes(path)
+    return (
+        file if encoding == "utf-8" else pa.transcoding_input_stream(pa.input_stream(file), encoding, "utf-8")
+    )
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
@@ -97,23 +101,26 @@ def from_text(path: Path, encoding: str, lines: list[str], is_heading: NameTest,
 
 
 def _pieces(path: Path, encoding: str, skipped_lines: int, size: int) -> Iterator[pa.Buffer]:
-    """Whole lines, about `size` bytes at a time."""
-    rest, total = b"", 0
+    """Whole lines, up to `size` bytes at a time. Each piece takes the memory of the last."""
+    memory = mmap.mmap(-1, size + 1)  # unlike a bytearray, it costs only the part that is used
+    kept = total = 0
     with _open_utf8(path, encoding) as file:
-        while more := file.read(size):
-            total += len(more)
+        while count := file.readinto(memoryview(memory)[kept:size]):
+            total += count
             limits.require(total, limits.FILE_BYTES, f"bytes in {path}, unpacked")
-            piece, start = rest + more, 0
-            for line_end in itertools.islice(_LINE_END.finditer(piece), skipped_lines):
+            start, end = 0, kept + count
+            for line_end in itertools.islice(_LINE_END.finditer(memory, 0, end), skipped_lines):
                 start = line_end.end()
                 skipped_lines -= 1
-            stop = max(start, (piece.rfind(b"\n") + 1) or (piece.rfind(b"\r") + 1))
-            rest = piece[stop:]
-            limits.require(len(rest), _LINE_CHARACTERS, f"bytes in a line of {path}")
+            stop = max(start, (memory.rfind(b"\n", 0, end) + 1) or (memory.rfind(b"\r", 0, end) + 1))
             if stop > start:
-                yield pa.py_buffer(piece)[start:stop]
-    if rest and not skipped_lines:
-        yield pa.py_buffer(rest + b"\n")
+                yield pa.py_buffer(memory)[start:stop]
+            kept = end - stop
+            limits.require(kept, size - 1, f"bytes in a line of {path}")
+            memory.move(0, stop, kept)
+    if kept and not skipped_lines:
+        memory[kept] = ord("\n")
+        yield pa.py_buffer(memory)[: kept + 1]
 
 
 class _Parser:

@@ -11,7 +11,7 @@ from pydsse.tables.findings import Findings
 from pydsse.tables.layout import Layout
 
 _BAD = re.compile(
-    r"\b(bad|est|estimated?|interpolated|substituted?|edited|manual|invalid|missing|questionable|suspect|uncertain|stale|error|fail\w*)\b"
+    r"^e$|\b(bad|est|estimated?|interpolated|substituted?|edited|manual|invalid|missing|questionable|suspect|uncertain|stale|error|fail\w*)\b"
 )
 _GOOD = ("", "a", "act", "actual", "good", "ok", "valid", "validated", "measured", "normal", "raw")
 

@@ -17,6 +17,7 @@ from pydsse.metering.channels import normalised
 
 NameTest: TypeAlias = Callable[[str], bool]
 Batch: TypeAlias = tuple[Sequence[pa.ChunkedArray], np.ndarray]  # columns, and the number of each row
+FLOAT = pa.float64()
 SAMPLE_ROWS = 50
 BATCH_ROWS = 1 << 21
 
@@ -83,7 +84,8 @@ def from_parquet(path: Path) -> Sheet:
     ):  # only pandas knows what these integers mean
         return from_frame(pd.read_parquet(path))
     names = schema.names
-    texts = [name for name, kind in zip(names, schema.types, strict=True) if is_text(kind)]
+    kinds = schema.types
+    texts = [name for name, kind in zip(names, kinds, strict=True) if kind != FLOAT and is_text(kind)]
 
     file = pyarrow.parquet.ParquetFile(
         path, metadata=metadata, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
@@ -96,13 +98,16 @@ def from_parquet(path: Path) -> Sheet:
 
     def batches(wanted: Sequence[int], numeric: set[int], decimal: str | None) -> Iterator[Batch]:
         chosen = [names[k] for k in wanted]
+        if metadata.num_rows <= BATCH_ROWS:  # Arrow reads a whole file faster than a batch of it
+            yield file.read(chosen).select(chosen).columns, np.arange(1, metadata.num_rows + 1)
+            return
         done = 0
         for parts in _filled(file.iter_batches(BATCH_ROWS, columns=chosen)):
             table = pa.Table.from_batches(parts)
             yield table.select(chosen).columns, np.arange(done + 1, done + 1 + len(table))
             done += len(table)
 
-    return Sheet(names, sample, batches, kinds=schema.types)
+    return Sheet(names, sample, batches, kinds=kinds)
 
 
 def _filled(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
@@ -112,7 +117,7 @@ def _filled(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]
     for batch in batches:
         parts.append(batch)
         rows += len(batch)
-        if rows >= BATCH_ROWS:
+        if rows >= BATCH_ROWS // 4:
             yield parts
             parts, rows = [], 0
     if parts:

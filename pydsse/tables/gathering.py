@@ -56,7 +56,7 @@ def gather(table: Table, columns: Columns, layout: Layout, findings: Findings) -
     rows = ByMeter()
     stamps: list[Cells] = []
     count = 0
-    for cells, codes, first, by_key in _ahead(batches()):
+    for cells, codes, first, by_key in _ahead(batches()) if keys else batches():
         values = dict(zip(columns.readings, numbers.columns(cells, columns.readings), strict=True))
         flags.drop(cells, values)
         if columns.key and cells.columns[columns.key].null_count:

@@ -70,11 +70,14 @@ _FILLERS |= {*"active real in electric electricity".split()}
 _BRACKETS = re.compile(r"(.*?)\s*[(\[]\s*([^()\[\]]*?)\s*[)\]]")
 
 CHANNEL = re.compile(rf"({'|'.join(QUANTITIES)}):\S+")
-TIME = re.compile(
-    r"(?!.*(zone|:))(.*[^a-z])?(time|date|datetime|datum|zeit|uhrzeit|timestamp|zeitstempel|ts|fecha|hour.?ending"
-    r"|hour.?beginning|(interval|period|read|reading)?.?(start|end)(ing|time|date|datetime)?|read(ing)?(time|date))([^a-z].*)?"
-    r"|hour|he|from|to|until|begin|von|bis"
+_TIME_WORDS = (
+    "time|date|datetime|timestamp|ts|datum|zeit|uhrzeit|zeitstempel|fecha|hour.?ending|hour.?beginning"
+    "|(interval|period|reading|read|local|utc)?(start|end|begin(?:ning)?|ending|starting|(?=date|time))(date)?(time)?(stamp)?(utc|local)?"
 )
+TIME = re.compile(
+    rf"(?!.*(zone|:))(.*[^a-z])?(?=[a-z])({_TIME_WORDS})([^a-z].*)?|hour|he|from|to|until|von|bis"
+)
+MULTIPLIER = re.compile(r"(meter.?)?(multiplier|constant)|scale|(ct|pt|vt).?ratio")
 START = re.compile(r"start|begin|^from$|^von$")
 END = re.compile(r"(?<!cal)end|^to$|^until$|^bis$|^he$")
 DURATION = re.compile(r"(interval.?)?(duration|length|minutes|seconds)([^a-z].*)?")

@@ -68,7 +68,7 @@ def tracks_of(block: Block, timing: Timing, findings: Findings) -> list[Track]:
             snapshots += [k for k in (*leaders, *followers) if not block.streams[k].is_energy]
     if snapshots:
         tracks += _snapshots(block, blank, snapshots)
-    if not block.says_start and blank.all(axis=1).any():
+    if not block.says_start and blank[:, 0].any() and blank.all(axis=1).any():
         tracks.append(Track([], block.time, block.values[:, :0], np.ones(0), 0, _even_spacing(block.time)))
     return tracks
 
@@ -166,6 +166,9 @@ def _means(
     if kind.stated and np.min(found.usual) < kind.stated:
         what = f"{block.label}: means that come more often than their stated {in_words(kind.stated)} follow their stamps"
         findings.count(what, block.streams[leaders[0]].channel)
+    if found.covered is not None and not kind.is_total:
+        what = f"{block.label}: readings that catch up after a gap are spread over it"
+        findings.count(what, block.streams[leaders[0]].channel, found.is_long().sum())
     if len(time) == len(block.time) and found.covered is None and not kind.is_total:
         yield from tracks(sorted(leaders + followers), rows, found)
         return

@@ -128,6 +128,8 @@ class Namer:
                 continue
             if row.channel or self._places.has(channel):
                 unit = left_out or headings.unit_named(origin.detail) or self._unit_in_name(origin, row, said)
+                if not (unit or self.words(origin.detail).quantity):
+                    unit = origin.detail.strip("()[]- ")  # none that pydsse knows, so it is refused
                 # Delivered and received columns that the user maps to one channel make its net.
                 is_net = len(self._sharing.get(channel, ())) > 1 and row.scale is None
                 return self._stream(

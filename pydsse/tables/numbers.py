@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from pydsse.tables.cells import Cells
 from pydsse.tables.findings import MOST_LISTED, Findings
-from pydsse.tables.formats import is_text
+from pydsse.tables.formats import FLOAT, is_text
 
 _GROUPING = " \xa0\u202f'\u2019"
 _MINUS = "\u2212"
@@ -141,5 +141,7 @@ def _has_hundreds(column: pa.ChunkedArray | pa.Array) -> bool:
 
 
 def _is_numeric(kind: pa.DataType) -> bool:
+    if kind == FLOAT:
+        return True
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return not (is_text(kind) or pa.types.is_temporal(kind) or pa.types.is_nested(kind))

@@ -181,6 +181,7 @@ def _on_steps(
 ) -> Readings:
     """Empties `blocks`."""
     zone = _zone(blocks)
+    local = blocks[0].local or zone
     names = tuple(dict.fromkeys(stream.channel for block in blocks for stream in block.streams))
     limits.require(len(names), limits.CHANNELS, "channels")
     channels = channels_of(namer.feeder, names, some_of(dict.fromkeys(block.label for block in blocks)))
@@ -202,7 +203,7 @@ def _on_steps(
     for track in sorted(tracks, key=lambda track: track.time[-1]):
         latest.update((stream.channel, track.interval) for stream in track.streams)
     del track
-    steps = choose_steps(tracks, zone, microseconds(layout.every or 0))
+    steps = choose_steps(tracks, local, microseconds(layout.every or 0))
     placer = Placer(steps, {name: k for k, name in enumerate(names)})
     series = placer.place(tracks)
     pa.default_memory_pool().release_unused()
@@ -212,7 +213,7 @@ def _on_steps(
             f"the readings make {len(steps.time):,} steps{apart}: {'; '.join(departures)}. --every chooses others"
         )
     return Readings(
-        step_times(steps, zone), _sensors(channels, np.array([*latest.values()]), namer, known), series
+        step_times(steps, zone, local), _sensors(channels, np.array([*latest.values()]), namer, known), series
     )
 
 

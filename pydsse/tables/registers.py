@@ -36,7 +36,7 @@ class _Look(NamedTuple):
             # A load of about the right size may also creep up.
             return not self.highest < min(_NOMINAL_ERROR**2, 4 * self.lowest)
         is_nearer = self.change * self.highest > 1 and self.change < _NOMINAL_ERROR
-        return is_nearer and self.highest > (_NOMINAL_ERROR if self.rises >= 4 else _NOMINAL_ERROR**3)
+        return is_nearer and self.highest > (_NOMINAL_ERROR if self.rises >= 3 else _NOMINAL_ERROR**3)
 
 
 def running_totals(

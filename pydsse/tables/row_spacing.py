@@ -32,12 +32,15 @@ class Intervals:
     usual: np.ndarray | int  # the meter's interval at the time
     covered: np.ndarray | None = None  # what each reading really covers, unless that is always the usual
 
+    def is_long(self) -> np.ndarray:
+        return np.zeros(len(self.ends), bool) if self.covered is None else self.covered >= _LONG * self.usual
+
     def is_regular(self) -> np.ndarray:
         if self.covered is None:
             return np.ones(len(self.ends), bool)
         is_whole = is_multiple(self.covered, self.usual)
         # Among stamps that keep no clock, a row is one interval long only by chance.
-        return is_whole & (self.covered < _LONG * self.usual) & (is_whole.mean() > 0.6)
+        return is_whole & ~self.is_long() & (is_whole.mean() > 0.6)
 
     def origin(self, interval: int) -> int:
         """For regular intervals, where no row has one: the rows' own phase if they share it, or else the clock's."""

@@ -92,7 +92,7 @@ def _read(source: ByValue | Path, checksum: int, feeder: Feeder, layout: Layout)
     given = source.table if isinstance(source, ByValue) else source
     cells = read_cells(given, "sensors", lambda name: _known_name(name) in ("channel", "load"), layout)
     findings = Findings()
-    cells = _with_known_columns(cells, findings)
+    cells = _with_known_columns(cells, feeder, findings)
     if not len(cells.rows):
         raise InputError(f"{cells.label} lists no channels")
     columns = _parsed_columns(cells, findings)
@@ -113,7 +113,7 @@ def _known_name(name: str) -> str:
     return "load" if bare in _PLACE_COLUMNS else word if word in _COLUMNS else name
 
 
-def _with_known_columns(cells: Cells, findings: Findings) -> Cells:
+def _with_known_columns(cells: Cells, feeder: Feeder, findings: Findings) -> Cells:
     columns: dict[str, Any] = {}
     # Beside channels, only a column named load maps meters: one named bus is a remark.
     is_map = "channel" not in cells.columns
@@ -123,6 +123,16 @@ def _with_known_columns(cells: Cells, findings: Findings) -> Cells:
         if name != "index":
             columns[name if is_remark else known] = cells.columns[name]
     others = [name for name in cells.columns if name in columns and name not in _COLUMNS]
+    if is_map and "load" not in columns and len(cells.columns) == 2 and others:
+
+        def loads_in(name: str) -> int:
+            return sum(
+                bool(places_of(feeder).named(normalised(cell))) for cell in cells.text(name).to_pylist()
+            )
+
+        if loads_in(best := max(reversed(others), key=loads_in)):
+            columns["load"] = columns.pop(best)
+            others.remove(best)
     if is_map and "load" in columns and "meter" not in columns and others:
         columns["meter"] = columns.pop(others.pop(0))
     if is_map and not {"meter", "load"} <= columns.keys():

@@ -38,13 +38,15 @@ class Settings:
             self.mean_over[channel] = interval
 
         scale, unit = row.scale or 1, ""
-        if row.scale in (None, -1):  # any other scale already holds the unit
+        if row.scale in (None, -1) and kind != "state":  # any other scale already holds the unit
             given = (row.unit, *self._reaching("units", channel, scopes))
             unit = next(
                 (each for each in given if each and measures(each, channel)), row.unit or written_unit
             )
         if unit and not measures(unit, channel):
-            raise InputError(f"{scopes[1]!r} is in {unit}, which is not a unit of {channel}")
+            raise InputError(
+                f"{scopes[1]!r} is in {unit}, which is not a unit of {channel}; mend it, or state its --unit"
+            )
         if unit:
             scale *= UNITS[unit].factor
         is_volts = measures("v", channel)
@@ -66,4 +68,4 @@ class Settings:
 
 
 def measures(unit: str, channel: str) -> bool:
-    return bool(unit) and channel.partition(":")[0] in UNITS[unit].quantities
+    return unit in UNITS and channel.partition(":")[0] in UNITS[unit].quantities

@@ -115,7 +115,13 @@ class Stamps:
         self._findings = findings
         self.says_start = columns.says_start
         starts, ends = self._bounds(columns)
-        self.zone: datetime.tzinfo | None = layout.zone() or starts.tz
+        self.local: datetime.tzinfo | None = layout.zone() or starts.tz  # the meters' own clock
+        is_offset = self.local is not None and not (
+            layout.timezone or _is_timestamp(cells.columns[columns.stamp[0]].type)
+        )
+        self.zone = (
+            datetime.UTC if is_offset else self.local
+        )  # of the results, since offsets change with the seasons
         self._time = starts.asi8
         self._clock = None
         if starts.tz is None and self.zone and not starts.hasnans:
@@ -166,7 +172,7 @@ class Stamps:
             self._refuse(times.isna(), "readings but no time", names, "remove any row of totals")
         else:
             times = self._parsed(self._joined(names), names)
-        if times.tz is None and re.search(r"\b(utc|gmt)\W*$", names[-1].replace("_", " ")):
+        if times.tz is None and re.search(r"(utc|gmt)\W*$", names[-1]):
             return times.tz_localize("UTC")
         return times
 

@@ -190,8 +190,10 @@ def _grid(tracks: list[Track], length: int, origin: int) -> Steps:
     return Steps(origin + length * kept, length, is_even=len(kept) == count, skipped=count - len(kept))
 
 
-def step_times(steps: Steps, zone: datetime.tzinfo | None) -> pd.DatetimeIndex:
+def step_times(steps: Steps, zone: datetime.tzinfo | None, local: datetime.tzinfo | None) -> pd.DatetimeIndex:
+    """In `zone`, of steps that were chosen on the `local` clock."""
     if not steps.is_wall_clock:
         return as_index(steps.time, zone)
     is_summer = np.ones(len(steps.time), bool)
-    return as_index(steps.time, None).tz_localize(zone, ambiguous=is_summer, nonexistent="shift_forward")
+    wall = as_index(steps.time, None)
+    return wall.tz_localize(local, ambiguous=is_summer, nonexistent="shift_forward").tz_convert(zone)

@@ -9,11 +9,19 @@ import pandas as pd
 from pydsse.errors import InputError
 from pydsse.tables.layout import Layout
 
+_PLAIN = r"\d{4}-\d\d-\d\d[ T]([01]\d|2[0-3]):\d\d(:\d\d(\.\d+)?)?"
 _NUMERIC_DATE = r"^(\d{1,2})([/.-])\s?(\d{1,2})\2\s?(\d{4}|\d{2})(?!\d),?(.*)$"
 _DOTTED_TIME = r"(?<=[ T])(\d{1,2})\.(\d\d)(?:\.(\d\d)((?:\.\d+)?))?(?=\s*(?:[A-Za-z+-]|$))"
 _COMPACT = r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(?:([01]\d|2[0-4])([0-5]\d)?([0-5]\d)?)?"
 _OFFSET = r"(?i)\d:\d\d(?::\d\d(?:\.\d+)?)?\s*(?:[ap]m)?\s*(?:z|utc|gmt|(?:utc|gmt)?[+-]\d\d?:?(?:\d\d)?)$|t\d{4,6}z$"
-_ZONE_NAME = r"(?i)(?<=[\dm])\s+(?!utc|gmt)([a-z]{2,3}t)$"
+_ZONE_NAME = r"(?i)((?:\d:\d\d|\d ?[ap]m)(?:\.\d+)?)\s+(?!utc|gmt)([a-z]{3,4})$"
+_PLACE_NAME = r"[ \[]([A-Z][a-z]+/[\w/+-]+)\]?$"  # such as America/Chicago
+_LIKELY_ZONES = {
+    "PST": "America/Los_Angeles",
+    "IST": "Asia/Kolkata",
+    "BST": "Europe/London",
+    "AST": "America/Halifax",
+}
 # Hours east of Greenwich. Names that two places share, such as CST, PST, IST and BST, are not here.
 _ZONE_HOURS = {
     **{"EST": -5, "EDT": -4, "MST": -7, "MDT": -6, "PDT": -7, "AKST": -9, "AKDT": -8, "HST": -10},
@@ -26,20 +34,26 @@ _YEAR = pd.Timedelta(days=365)
 
 
 def parse_times(stamps: pd.Series, layout: Layout) -> pd.DatetimeIndex:
-    """Stamps that carry an offset come back in UTC, the others without a zone, and what is no time as NaT.
+    """Stamps that carry an offset come back in the first one's, the others without a zone, and what is no time as NaT.
 
     Raises InputError where they can be read in two ways.
     """
+    if stamps.astype("string[pyarrow]").str.fullmatch(_PLAIN).all():
+        return pd.DatetimeIndex(pd.to_datetime(stamps, format="ISO8601", errors="coerce"))
     if stamps.str.fullmatch(_COMPACT).all():
         parts = stamps.str.extract(_COMPACT).fillna("00")
         stamps = parts[0] + "-" + parts[1] + "-" + parts[2] + " " + parts[3] + ":" + parts[4] + ":" + parts[5]
     elif stamps.str.fullmatch(r"\d+([.,]\d*)?(e\+?\d+)?").mean() > 0.5:
         return _from_numbers(pd.to_numeric(stamps.str.replace(",", "."), errors="coerce"))
-    elif stamps.str.fullmatch(r"\d{4}-\d\d-\d\d[ T]([01]\d|2[0-3]):\d\d(:\d\d(\.\d+)?)?").all():
-        return pd.DatetimeIndex(pd.to_datetime(stamps, format="ISO8601", errors="coerce"))
+    places = stamps.str.extract(_PLACE_NAME, expand=False)
+    if places.notna().all() and places.nunique() == 1:
+        times = parse_times(stamps.str.replace(_PLACE_NAME, "", regex=True), layout)
+        return times if times.tz else times.tz_localize(Layout(timezone=places.iloc[0]).zone(), "NaT", "NaT")
     text = _year_first(stamps, layout)
     text = text.str.replace(_DOTTED_TIME, _with_colons, regex=True)
-    text = text.str.replace(_ZONE_NAME, lambda found: _offset(found[1].upper(), layout), regex=True)
+    text = text.str.replace(
+        _ZONE_NAME, lambda found: found[1] + _offset(found[2].upper(), layout), regex=True
+    )
     midnight = text.str.contains(r"[ T]24:00", regex=True).to_numpy()  # meters end a day's last interval so
     text = text.str.replace(r"([ T])24:00", r"\g<1>00:00", regex=True)
     zoned = text.str.contains(_OFFSET, regex=True)
@@ -62,7 +76,10 @@ def parse_times(stamps: pd.Series, layout: Layout) -> pd.DatetimeIndex:
         raise InputError(
             f"the time {stamps[zoned].iloc[0]!r} has an offset, but {stamps[local].iloc[0]!r} has none"
         )
-    return pd.DatetimeIndex(times) + pd.to_timedelta(midnight.astype(int), unit="D")
+    found = pd.DatetimeIndex(times) + pd.to_timedelta(midnight.astype(int), unit="D")
+    if zoned.any() and found.notna().any():
+        return found.tz_convert(pd.Timestamp(text[found.notna()].iloc[0]).tz)
+    return found
 
 
 def _with_colons(found: re.Match[str]) -> str:
@@ -77,8 +94,9 @@ def _offset(name: str, layout: Layout) -> str:
     if offset is None and name in _ZONE_HOURS:
         offset = datetime.timedelta(hours=_ZONE_HOURS[name])
     if offset is None:
+        example = _LIKELY_ZONES.get(name, "America/Chicago")
         raise InputError(
-            f"the zone {name} is ambiguous; give the --timezone that has it, such as America/Chicago"
+            f"the zone {name} is ambiguous; name the one that is meant, as in --timezone {example}"
         )
     return " " + datetime.datetime(2020, 1, 1, tzinfo=datetime.timezone(offset)).isoformat()[-6:]
 
