@@ -182,6 +182,14 @@ def test_a_register_with_a_gap_a_dropout_and_a_new_meter(feeder):
     assert_same(read(feeder, totals.drop(kw.index[50:53]).to_frame(KWH))[KWH], expected[1:])
 
 
+def test_a_register_keeps_a_load_that_is_idle_for_weeks_and_then_runs(feeder):
+    kw = pd.Series(np.where(np.arange(2000) < 1500, 2.0, 1000), clock(2000))
+    totals = pd.DataFrame({KWH: 48_000 + (kw / 4).cumsum(), "kwh:load.611": 9000.0, "kwh:load.645": 40.0})
+    found = read(feeder, totals)[1:]
+    assert_same(found[KWH], kw[1:])
+    assert found.iloc[0, 1:].tolist() == [0, 160]  # a register that stands still, and a steady load
+
+
 def test_a_register_that_is_polled_at_any_time(feeder):
     seconds = np.random.default_rng(0).uniform(400, 1400, 200).cumsum()
     totals = pd.DataFrame(

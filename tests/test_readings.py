@@ -16,7 +16,8 @@ import pytest
 
 import pydsse
 from pydsse import InputError, Layout, PydsseWarning
-from pydsse.tables import by_meter, delimited, formats
+from pydsse.tables import by_meter
+from pydsse.tables.formats import delimited, sheets
 from pydsse.tables.reader import read_readings
 
 CLEAN = """time,p:load.671,v:675.1
@@ -454,7 +455,7 @@ def test_the_numbers_of_a_workbook_are_never_in_doubt(feeder):
 @pytest.mark.parametrize("kind", ["csv", "parquet", "frame"])
 @pytest.mark.parametrize("order", ["time", "meter", "none"])
 def test_a_table_in_many_batches_reads_as_pandas_pivots_it(feeder, monkeypatch, kind, order):
-    monkeypatch.setattr(formats, "BATCH_ROWS", 700)
+    monkeypatch.setattr(sheets, "BATCH_ROWS", 700)
     monkeypatch.setattr(delimited, "PIECE_BYTES", 20_000)
     monkeypatch.setattr(by_meter, "METERS_TOGETHER", 4)
     random = np.random.default_rng(0)

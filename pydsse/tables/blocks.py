@@ -8,16 +8,16 @@ import numpy as np
 
 from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
-from pydsse.tables import headings
 from pydsse.tables.cells import Table
-from pydsse.tables.columns import find_columns
 from pydsse.tables.findings import Findings
 from pydsse.tables.gathering import gather
 from pydsse.tables.layout import Layout
-from pydsse.tables.naming import Namer
-from pydsse.tables.stamps import Stamps
-from pydsse.tables.streams import Stream
-from pydsse.tables.unknowns import named_streams
+from pydsse.tables.names import headings
+from pydsse.tables.names.columns import find_columns
+from pydsse.tables.names.naming import Namer
+from pydsse.tables.names.streams import Stream
+from pydsse.tables.names.unknowns import named_streams
+from pydsse.tables.timing.stamps import Stamps
 
 _FEW_ROWS = 1024  # meters with no more than these share a block, if they share their stamps
 
@@ -52,7 +52,8 @@ def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) 
     stamps = Stamps(stamp_cells, columns.time, layout, findings)
     if findings.is_refused:
         return []
-    blocks, short = [], defaultdict(list)
+    blocks = []
+    short = defaultdict(list)
 
     def add(streams: list[Stream], codes: np.ndarray, values: np.ndarray) -> None:
         try:

@@ -22,12 +22,12 @@ import pyarrow.compute as pc
 from pydsse import limits
 from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
-from pydsse.tables import delimited, green_button, nem12
 from pydsse.tables.findings import Findings, option
-from pydsse.tables.formats import FLOAT, NameTest, Sheet, from_frame, from_parquet, is_text
-from pydsse.tables.headings import unit_named
+from pydsse.tables.formats import delimited, green_button, nem12
+from pydsse.tables.formats.sheets import FLOAT, NameTest, Sheet, from_frame, from_parquet, is_text
+from pydsse.tables.formats.workbooks import from_workbook
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
-from pydsse.tables.workbooks import from_workbook
+from pydsse.tables.names.headings import unit_named
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 _BLANKS = ["", "-", "--", "---", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"]

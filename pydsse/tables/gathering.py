@@ -10,10 +10,10 @@ import pyarrow as pa
 from pydsse.errors import InputError
 from pydsse.tables.by_meter import ByMeter, Sorting, sorting
 from pydsse.tables.cells import Cells, Table, distinct
-from pydsse.tables.columns import Columns
 from pydsse.tables.findings import MOST_LISTED, Findings
 from pydsse.tables.flags import Flags
 from pydsse.tables.layout import Layout
+from pydsse.tables.names.columns import Columns
 from pydsse.tables.numbers import Numbers, proven_mark
 
 _SAMPLED_COLUMNS = 20

@@ -12,7 +12,7 @@ import pandas as pd
 from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 from pydsse.metering.quantities import QUANTITIES
-from pydsse.tables.headings import UNITS
+from pydsse.tables.names.headings import UNITS
 
 # One value for everything, or values by the name of a file, a column, a meter, a channel or a quantity.
 Scoped: TypeAlias = Mapping[str, str | float] | str | float | None

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from pydsse.tables.cells import Cells
 from pydsse.tables.findings import MOST_LISTED, Findings
-from pydsse.tables.formats import FLOAT, is_text
+from pydsse.tables.formats.sheets import FLOAT, is_text
 
 _GROUPING = " \xa0\u202f'\u2019"
 _MINUS = "\u2212"

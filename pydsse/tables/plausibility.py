@@ -21,7 +21,7 @@ from pydsse.metering.sensors import Sensors
 from pydsse.tables.cells import Source
 from pydsse.tables.findings import option
 from pydsse.tables.layout import Layout
-from pydsse.tables.places import KEPT, nominal_volts
+from pydsse.tables.names.places import KEPT, nominal_volts
 from pydsse.tables.reader import read_readings
 
 SAMPLED_STEPS = 48

@@ -22,8 +22,8 @@ from pydsse.tables import layout as options
 from pydsse.tables.cells import Cells, Source, existing_file, read_cells
 from pydsse.tables.findings import Findings
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
+from pydsse.tables.names.places import KEPT, ByValue, channels_of, places_of
 from pydsse.tables.numbers import Numbers
-from pydsse.tables.places import KEPT, ByValue, channels_of, places_of
 
 _PLACE_COLUMNS = ("load", "device", "element", "place", "node", "bus")
 _SETTINGS = ("sigma", "meter", "scale", "unit", "mean_over", "pt_ratio", "ct_ratio")
@@ -195,7 +195,8 @@ def _placed(
 ) -> tuple[list[Row], dict[str, str]]:
     """The rows with their loads as the feeder names them, and apart from them the meters of unknown loads."""
     places = places_of(feeder)
-    kept, strangers = [], {}
+    kept = []
+    strangers = {}
     for number, row in zip(cells.rows, rows, strict=True):
         if row.channel:
             kept.append(replace(row, place=""))

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from pydsse import limits
-from pydsse.tables.intervals import Track
-from pydsse.tables.spacing import HOUR, JITTER, MINUTE, SECOND, ends_within, means_over, nearest_round
-from pydsse.tables.zones import as_index, wall_clock
+from pydsse.tables.timing.intervals import Track
+from pydsse.tables.timing.spacing import HOUR, JITTER, MINUTE, SECOND, ends_within, means_over, nearest_round
+from pydsse.tables.timing.zones import as_index, wall_clock
 
 _SAMPLE_STAMPS = 16
 _MOST_STEPS_A_STAMP = 10  # beyond which, and beyond _FEW_STEPS, the longest gaps get no steps

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from pydsse.errors import InputError
-from pydsse.tables.delimited import open_bytes
 from pydsse.tables.findings import Findings
-from pydsse.tables.formats import Sheet, from_frame
+from pydsse.tables.formats.delimited import open_bytes
+from pydsse.tables.formats.sheets import Sheet, from_frame
 
 # ESPI's codes.
 _UNITS = {"72": "wh", "73": "varh", "38": "w", "63": "var", "29": "v", "5": "a"}

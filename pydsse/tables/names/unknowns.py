@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 from pydsse.errors import InputError, nearest, some_of
 from pydsse.metering.channels import parse_channels
-from pydsse.tables import headings
 from pydsse.tables.cells import Table
-from pydsse.tables.columns import Columns
 from pydsse.tables.findings import Findings, option
-from pydsse.tables.naming import Namer, Origin, Unknown
-from pydsse.tables.streams import Stream
+from pydsse.tables.names import headings
+from pydsse.tables.names.columns import Columns
+from pydsse.tables.names.naming import Namer, Origin, Unknown
+from pydsse.tables.names.streams import Stream
 
 # The share of a table's names that may be unknown. A channel's name was typed for this feeder, and an export was not.
 _TOLERATED = {"channel": 0.1, "meter": 0.5}
@@ -86,7 +86,8 @@ def _report(
 def _refusal(
     table: Table, columns: Columns, what: str, names: list[str], known: int, namer: Namer
 ) -> tuple[str, list[str], str]:
-    first, feeder = names[0], namer.feeder
+    first = names[0]
+    feeder = namer.feeder
     if what == "quantity":
         examples = " or ".join(option("--as", first, quantity) for quantity in ("p", "kwh"))
         return f"{table.label} does not say what it measures", names, f"name the quantity, as in {examples}"

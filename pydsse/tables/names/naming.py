@@ -10,13 +10,13 @@ from typing import NamedTuple
 from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.quantities import QUANTITIES
-from pydsse.tables import headings
-from pydsse.tables.headings import CHANNEL, Meaning
 from pydsse.tables.layout import Layout
-from pydsse.tables.places import channels_of, nominal_volts, places_of
+from pydsse.tables.names import headings
+from pydsse.tables.names.headings import CHANNEL, Meaning
+from pydsse.tables.names.places import channels_of, nominal_volts, places_of
+from pydsse.tables.names.settings import Settings, measures
+from pydsse.tables.names.streams import Stream, measured
 from pydsse.tables.sensor_file import Row, SensorFile
-from pydsse.tables.settings import Settings, measures
-from pydsse.tables.streams import Stream, measured
 
 _ALSO_WORDS = re.compile(r"[ _/](w|mv|ma)$")  # west, medium voltage: these are units only in brackets
 _UNLISTED = Row()
@@ -154,7 +154,8 @@ class Namer:
     def _by_place(self, origin: Origin) -> Stream | Unknown:
         """By its meter or place, and apart from that its quantity."""
         if origin.key:
-            meter, said = origin.key, self._said(origin.column, origin.detail)
+            meter = origin.key
+            said = self._said(origin.column, origin.detail)
         else:
             meter, said = self._meter_in_heading(origin)
         row = self._row(origin, meter)
@@ -186,7 +187,8 @@ class Namer:
 
     def _stream(self, origin: Origin, row: Row, channel: str, said: Meaning) -> Stream:
         own = row if row.channel else _merged(row, self.listed.by_channel.get(channel, _UNLISTED))
-        scale, is_per_unit = 1.0, False
+        scale = 1.0
+        is_per_unit = False
         if own is not _UNLISTED or said.unit or self.settings.options:
             scopes = _scopes(origin, row, channel)
             self._used.update(scopes)

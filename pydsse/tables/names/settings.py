@@ -2,13 +2,19 @@
 
 import fnmatch
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from pydsse.errors import InputError
-from pydsse.tables.headings import UNITS
+from pydsse.metering.channels import Channels
+from pydsse.metering.sensors import Sensors, default_sensors
 from pydsse.tables.layout import Layout
-from pydsse.tables.sensor_file import Row
-from pydsse.tables.streams import measured
+from pydsse.tables.names.headings import UNITS
+from pydsse.tables.names.streams import measured
+from pydsse.tables.sensor_file import Row, with_sigmas
+from pydsse.tables.timing.spacing import HOUR
 
 _OPTIONS = ("units", "sigmas", "mean_over", "voltage_base", "pt_ratio", "ct_ratio")
 
@@ -16,6 +22,7 @@ _OPTIONS = ("units", "sigmas", "mean_over", "voltage_base", "pt_ratio", "ct_rati
 class Settings:
     def __init__(self, layout: Layout) -> None:
         self.options = {name: given for name in _OPTIONS if (given := layout.by_name(name))}
+        self.energy_interval = round((layout.energy_hours or 0) * HOUR)
         self.sigmas: dict[str, tuple[float, float]] = {}  # by channel, where they are stated
         self.mean_over: dict[str, int] = {}
 
@@ -37,7 +44,8 @@ class Settings:
         if (interval := stated("mean_over", row.mean_over)) is not None and kind != "state":
             self.mean_over[channel] = interval
 
-        scale, unit = row.scale or 1, ""
+        scale = row.scale or 1
+        unit = ""
         if row.scale in (None, -1) and kind != "state":  # any other scale already holds the unit
             given = (row.unit, *self._reaching("units", channel, scopes))
             unit = next(
@@ -60,11 +68,36 @@ class Settings:
             scale *= stated("ct_ratio", row.ct_ratio) or 1
         return scale, False
 
+    def sensors(self, channels: Channels, intervals: Sequence[int], known: Sensors | None) -> Sensors:
+        """With the stated sigmas, or else those of a model's `known` sensors, or else the defaults."""
+        sensors = replace(default_sensors(channels), mean_over=np.array(intervals, "m8[us]"))
+        remembered: dict[str, tuple[float, float]] = {}
+        if known is not None:  # these are in kW already, so a power's serves for its energy too
+            pairs = list(zip(known.absolute.tolist(), known.share.tolist(), strict=True))
+            for names in (known.channels.keys, known.channels.names):
+                remembered.update(zip(names, pairs, strict=True))
+        sigmas: list[tuple[float, float] | None] = []
+        for name, key, hours in zip(
+            channels.names, channels.keys, energy_hours(sensors).tolist(), strict=True
+        ):
+            if name in self.sigmas:
+                absolute, share = self.sigmas[name]
+                sigmas.append((absolute / hours, share))
+            else:
+                sigmas.append(remembered.get(name) or remembered.get(key))
+        return with_sigmas(sensors, sigmas)
+
     def _reaching(self, option: str, channel: str, scopes: Sequence[str]) -> Iterator[Any]:
         given = self.options.get(option, {})
         patterns = [name for name in given if "*" in name and fnmatch.fnmatchcase(channel, name)]
         after = scopes.index(channel) + 1
         return (given[name] for name in (*scopes[:after], *patterns, *scopes[after:]) if name in given)
+
+
+def energy_hours(sensors: Sensors) -> np.ndarray:
+    """By which each channel's readings are divided: an energy's interval, and else 1."""
+    is_timed = sensors.channels.is_energy & sensors.mean_over.astype(bool)
+    return np.where(is_timed, sensors.mean_over / np.timedelta64(1, "h"), 1)
 
 
 def measures(unit: str, channel: str) -> bool:

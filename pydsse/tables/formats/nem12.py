@@ -7,9 +7,9 @@ from pathlib import Path
 import pandas as pd
 
 from pydsse.errors import InputError
-from pydsse.tables.delimited import open_text
 from pydsse.tables.findings import Findings
-from pydsse.tables.formats import Sheet, from_frame
+from pydsse.tables.formats.delimited import open_text
+from pydsse.tables.formats.sheets import Sheet, from_frame
 
 _MARKET_TIME = "Etc/GMT-10"  # ten hours ahead of UTC, in every state and season
 # By the first letter of a data stream's suffix. The market's "export" is the grid's, so E is what a customer takes.
@@ -39,7 +39,8 @@ def from_nem12(path: Path, encoding: str, findings: Findings) -> Sheet:
     """A row for each reading. A connection point's elements, such as E1 and E2, are numbered in its quantity."""
     from nemreader import NEMFile
 
-    log, errors = logging.getLogger("nemreader"), _Errors(path, findings)
+    log = logging.getLogger("nemreader")
+    errors = _Errors(path, findings)
     log.addHandler(errors)
     try:
         with open_text(path, encoding) as file:

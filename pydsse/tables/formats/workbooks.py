@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
-from pydsse.tables.formats import SAMPLE_ROWS, NameTest, Sheet, header_row, in_memory
+from pydsse.tables.formats.sheets import SAMPLE_ROWS, NameTest, Sheet, header_row, in_memory
 
 _Rows = list[list[Any]]
 

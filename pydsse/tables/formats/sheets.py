@@ -77,7 +77,8 @@ def from_frame(frame: pd.DataFrame) -> Sheet:
 
 def from_parquet(path: Path) -> Sheet:
     file = pyarrow.parquet.ParquetFile(path)
-    schema, metadata = file.schema_arrow, file.metadata
+    schema = file.schema_arrow
+    metadata = file.metadata
     limits.require(8 * metadata.num_rows * len(schema), limits.FILE_BYTES, f"bytes in {path}, unpacked")
     if b'"period[' in (schema.metadata or {}).get(
         b"pandas", b""
@@ -119,7 +120,8 @@ def _filled(batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]
         rows += len(batch)
         if rows >= BATCH_ROWS // 4:
             yield parts
-            parts, rows = [], 0
+            parts = []
+            rows = 0
     if parts:
         yield parts
 

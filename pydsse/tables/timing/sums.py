@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from pydsse.tables.findings import Findings
-from pydsse.tables.intervals import Track
-from pydsse.tables.naming import Namer
-from pydsse.tables.spacing import JITTER, means_over, runs_of, usual_spacing
-from pydsse.tables.streams import Stream
+from pydsse.tables.names.naming import Namer
+from pydsse.tables.names.streams import Stream
+from pydsse.tables.timing.intervals import Track
+from pydsse.tables.timing.spacing import JITTER, means_over, runs_of, usual_spacing
 
 
 class _Part(NamedTuple):

@@ -10,8 +10,8 @@ from pydsse.errors import some_of
 from pydsse.tables.blocks import Block
 from pydsse.tables.by_meter import Releaser, pooled
 from pydsse.tables.findings import MOST_LISTED, Findings
-from pydsse.tables.streams import Stream
-from pydsse.tables.zones import as_index
+from pydsse.tables.names.streams import Stream
+from pydsse.tables.timing.zones import as_index
 
 _SAME = 1e-9  # relative; two files may give one reading in two units
 

@@ -11,12 +11,12 @@ from pydsse.tables.blocks import Block
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import Findings, option
 from pydsse.tables.layout import Layout
-from pydsse.tables.naming import Namer, Origin
+from pydsse.tables.names.naming import Namer, Origin
+from pydsse.tables.names.places import places_of
+from pydsse.tables.names.streams import Stream
 from pydsse.tables.numbers import Numbers
-from pydsse.tables.places import places_of
-from pydsse.tables.spacing import HOUR, SECOND
-from pydsse.tables.streams import Stream
-from pydsse.tables.zones import as_index
+from pydsse.tables.timing.spacing import HOUR, SECOND
+from pydsse.tables.timing.zones import as_index
 
 _HOUR_ZERO = np.datetime64("2025-01-01T00:00", "us").astype(np.int64)  # as in generated datasets
 _CLOCK = ["hour", "t(sec)"]

@@ -12,14 +12,14 @@ import pyarrow as pa
 
 from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
-from pydsse.tables import headings
 from pydsse.tables.by_meter import pooled
 from pydsse.tables.cells import Cells, Table
 from pydsse.tables.findings import MOST_LISTED, Findings
 from pydsse.tables.layout import Layout
-from pydsse.tables.spacing import DAY, HOUR, MINUTE, SECOND
-from pydsse.tables.times import parse_times
-from pydsse.tables.zones import LocalClock
+from pydsse.tables.names import headings
+from pydsse.tables.timing.spacing import DAY, HOUR, MINUTE, SECOND
+from pydsse.tables.timing.times import parse_times
+from pydsse.tables.timing.zones import LocalClock
 
 _TIME_OF_DAY = re.compile(r"(\d days?,? )?\d?\d:\d\d.*|\d?\d(\.0)?\*?")
 _LIKE_A_STAMP = re.compile(

@@ -22,7 +22,7 @@ from pydsse import limits
 from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 from pydsse.tables.findings import Findings
-from pydsse.tables.formats import SAMPLE_ROWS, Batch, NameTest, Sheet, header_row
+from pydsse.tables.formats.sheets import SAMPLE_ROWS, Batch, NameTest, Sheet, header_row
 
 _REPEATED_TEXT = pa.dictionary(pa.int32(), pa.string())
 _LINE_CHARACTERS = 1 << 26
@@ -108,7 +108,8 @@ def _pieces(path: Path, encoding: str, skipped_lines: int, size: int) -> Iterato
         while count := file.readinto(memoryview(memory)[kept:size]):
             total += count
             limits.require(total, limits.FILE_BYTES, f"bytes in {path}, unpacked")
-            start, end = 0, kept + count
+            start = 0
+            end = kept + count
             for line_end in itertools.islice(_LINE_END.finditer(memory, 0, end), skipped_lines):
                 start = line_end.end()
                 skipped_lines -= 1

@@ -5,25 +5,17 @@ from dataclasses import dataclass
 
 from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
-from pydsse.tables import headings
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import option
 from pydsse.tables.layout import Layout
-from pydsse.tables.naming import Namer, Origin, Unknown
-from pydsse.tables.stamps import TimeColumns, time_columns
+from pydsse.tables.names import headings
+from pydsse.tables.names.naming import Namer, Origin, Unknown
+from pydsse.tables.timing.stamps import TimeColumns, time_columns
 
 _NUMBER = re.compile(r"[-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?")
 _IDENTIFIER = re.compile(r"\d+|(?=.*[a-z])(?=.*\d)[\w.:/# -]+")
-_WHOLE_ROW = (
-    "",
-    "reading",
-    "read",
-    "data",
-    "value",
-    "meter",
-    "interval",
-    "quality",
-)  # before "quality" or "flag"
+# What may come before "quality" or "flag", in the heading of a flag that is about its whole row.
+_WHOLE_ROW = ("", "reading", "read", "data", "value", "meter", "interval", "quality")
 
 
 @dataclass(frozen=True)
@@ -58,9 +50,17 @@ def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
     if readings:
         others = sorted(set(names).difference(readings))
         flags = _flags(others, readings)
+        extra = [name for name in others if name not in flags]
         return Columns(
-            time, "", "", [], readings, flags, units, [name for name in others if name not in flags]
+            time, key="", meter="", details=[], readings=readings, flags=flags, units=units, extra=extra
         )
+    return _by_meter(table, names, time, units, namer, layout)
+
+
+def _by_meter(
+    table: Table, names: list[str], time: TimeColumns, units: dict[str, str], namer: Namer, layout: Layout
+) -> Columns:
+    """Of a table whose headings name no meter or channel."""
 
     def is_reading(name: str) -> bool:
         said = namer.words(name).quantity or headings.meaning(f"{name} {units.get(name, '')}").quantity
@@ -84,7 +84,7 @@ def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
     details = [name for name in others if name not in readings and _is_detail(table, name, readings, namer)]
     extra = [name for name in others if name not in (*readings, *details)]
     if not readings:  # its columns may be meters that nobody knows, which the refusal will say
-        return Columns(time, "", "", [], names, {}, units, [])
+        return Columns(time, key="", meter="", details=[], readings=names, flags={}, units=units, extra=[])
     return Columns(time, key, "" if key else meter or table.stem, details, readings, flags, units, extra)
 
 
@@ -120,11 +120,9 @@ def _own_meter(table: Table, namer: Namer) -> str:
     """A download for one customer names the meter in its title, or in the file's name."""
     cells = (normalised(cell) for row in table.sheet.title for cell in row[1:2])
     listed = [cell for cell in cells if cell in namer.meters]
-    return (
-        table.stem
-        if table.stem in namer.meters or (namer.knows(table.stem) and not listed)
-        else "".join(listed[:1])
-    )
+    if listed and table.stem not in namer.meters:
+        return listed[0]
+    return table.stem if namer.knows(table.stem) else ""
 
 
 def _key(
@@ -146,10 +144,8 @@ def _key(
         for name, cells in samples.items()
     }
     headed = [name for name in names if headings.METER.fullmatch(name)]
-    for candidates in (
-        headed,
-        [name for name in names if has_readings or len(names) == 2 or known[name] > 0.5],
-    ):
+    likely = [name for name in names if has_readings or len(names) == 2 or known[name] > 0.5]
+    for candidates in (headed, [] if is_named else likely):
         if candidates and known[best := max(candidates, key=known.__getitem__)]:
             return best
     if is_named:

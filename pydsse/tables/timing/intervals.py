@@ -8,12 +8,23 @@ from typing import NamedTuple
 import numpy as np
 
 from pydsse.errors import InputError
+from pydsse.metering.channels import Channels
+from pydsse.metering.sensors import Sensors
 from pydsse.tables.blocks import Block
 from pydsse.tables.findings import Findings
-from pydsse.tables.registers import differences
-from pydsse.tables.row_spacing import Intervals, own_intervals, stated_intervals
-from pydsse.tables.spacing import HOUR, MINUTE, ends_within, in_words, means_over, runs_of, usual_spacing
-from pydsse.tables.streams import Stream
+from pydsse.tables.names.settings import Settings
+from pydsse.tables.names.streams import Stream
+from pydsse.tables.timing.registers import differences
+from pydsse.tables.timing.row_spacing import Intervals, own_intervals, stated_intervals
+from pydsse.tables.timing.spacing import (
+    HOUR,
+    MINUTE,
+    ends_within,
+    in_words,
+    means_over,
+    runs_of,
+    usual_spacing,
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,27 @@ class Timing:
     stated: Mapping[str, int]  # by channel, with 0 for a snapshot
     remembered: Mapping[str, int]
     totals: set[Stream]
+
+    @classmethod
+    def of(
+        cls, channels: Channels, settings: Settings, known: Sensors | None, totals: set[Stream]
+    ) -> "Timing":
+        stated = {}
+        if settings.energy_interval:
+            stated = dict.fromkeys(channels[channels.is_energy].names, settings.energy_interval)
+        remembered = {}
+        if known is not None:
+            remembered = dict(
+                zip(known.channels.names, known.mean_over.astype(np.int64).tolist(), strict=True)
+            )
+        return cls(stated | settings.mean_over, remembered, totals)
+
+    def latest(self, channels: Sequence[str], tracks: Sequence[Track]) -> list[int]:
+        """Each channel's interval at its last reading."""
+        intervals = {name: self.stated.get(name, self.remembered.get(name, 0)) for name in channels}
+        for track in sorted(tracks, key=lambda track: track.time[-1]):
+            intervals.update((stream.channel, track.interval) for stream in track.streams)
+        return list(intervals.values())
 
     def kind(self, stream: Stream) -> _Kind | None:
         """None for a snapshot."""
@@ -185,6 +217,9 @@ def _means(
         return
     usual = np.broadcast_to(found.usual, time.shape)[1:]
     energy = np.column_stack([differences(time, block.values[rows, k], usual) for k in leaders])
+    for k, column in zip(leaders, energy.T, strict=True):
+        what = f"{block.label}: intervals in which a running total jumps or is blank are gaps"
+        findings.count(what, block.streams[k].channel, np.isnan(column).sum())
     yield from _regular_tracks(
         [block.streams[k] for k in leaders], energy, Intervals(time[1:], usual, np.diff(time))
     )
@@ -221,7 +256,8 @@ def _regular_tracks(streams: list[Stream], values: np.ndarray, found: Intervals)
     for interval in np.unique(usual).tolist():
         regular = np.flatnonzero((usual == interval) & is_regular)
         odd = np.flatnonzero((usual == interval) & ~is_regular & (covered > 0))
-        time, table = found.ends[regular], means[regular]
+        time = found.ends[regular]
+        table = means[regular]
         if len(odd):
             origin = int(time[0]) if len(time) else found.origin(interval)
             ends = ends_within(found.ends[odd], covered[odd], interval, origin)
@@ -229,6 +265,7 @@ def _regular_tracks(streams: list[Stream], values: np.ndarray, found: Intervals)
             kept = ~np.isnan(spread).all(axis=1)
             time = np.concatenate([time, ends[kept]])
             order = np.argsort(time, kind="stable")
-            time, table = time[order], np.concatenate([table, spread[kept]])[order]
+            time = time[order]
+            table = np.concatenate([table, spread[kept]])[order]
         if len(time):
             yield Track(streams, time, table, _scales(streams, 0), interval, interval)

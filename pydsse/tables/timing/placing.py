@@ -11,9 +11,9 @@ from pydsse.metering.measure import wrapped
 from pydsse.metering.quantities import ANGLES
 from pydsse.metering.readings import Series
 from pydsse.tables.by_meter import Releaser
-from pydsse.tables.intervals import Track
-from pydsse.tables.spacing import SECOND, in_words
-from pydsse.tables.steps import Steps, is_faster
+from pydsse.tables.timing.intervals import Track
+from pydsse.tables.timing.spacing import SECOND, in_words
+from pydsse.tables.timing.steps import Steps, is_faster
 
 
 class _Sheet:

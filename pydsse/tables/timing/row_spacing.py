@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pydsse.errors import InputError
-from pydsse.tables.spacing import (
+from pydsse.tables.timing.spacing import (
     DAY,
     Runs,
     is_multiple,

@@ -1,0 +1,1 @@
+"""When readings were taken: from stamps to intervals, and from each meter's clock to common steps."""
