@@ -65,16 +65,12 @@ def test_requests_that_cannot_fit(series13):
     assert [path.name for path in Path().rglob("*") if path.is_file()] == ["huge.csv"]
 
 
-def test_meters_that_never_share_a_stamp_cannot_fit():
-    channels = [f"{part}:{node}" for part in "pqv" for node in pydsse.load_feeder("ieee123").nodes]
-    rows = 1000 * len(channels)
-    table = {
-        "time": pd.date_range("2024-01-01", periods=rows, freq="s"),
-        "channel": channels * 1000,
-        "value": 1.0,
-    }
-    pd.DataFrame(table).to_parquet("long.parquet")
-    assert "--every" in capped("estimate", "ieee123", "long.parquet")
+def test_many_slow_meters_on_the_steps_of_a_fast_one_cannot_fit():
+    fast, *slow = [f"{part}:{node}" for part in "pqv" for node in pydsse.load_feeder("ieee123").nodes]
+    time = pd.date_range("2024-01-01", periods=1_000_000, freq="s", name="time")
+    pd.DataFrame({fast: 1.0}, time).to_parquet("fast.parquet")
+    pd.DataFrame(1.0, time[::3600], slow).to_parquet("slow.parquet")
+    assert "--every" in capped("estimate", "ieee123", "fast.parquet", "slow.parquet")
 
 
 def test_a_dataset_that_the_disk_cannot_hold(cli, monkeypatch):

@@ -75,6 +75,7 @@ def clean_frame(
         return None
     if (layout.timezone and time.tz is None) or frame.iloc[:0].to_numpy().dtype.kind not in "fiu":
         return None
+    limits.require(frame.shape[1], limits.CHANNELS, "channels")
     header = _header(ByValue(frame.columns), feeder, listed, layout, known)
     values = frame.to_numpy(np.float64)
     if header is None or np.isinf(values).any():

@@ -95,6 +95,7 @@ def _on_steps(
     sensors = namer.settings.sensors(channels, timing.latest(names, tracks), known)
 
     steps = choose_steps(tracks, local, microseconds(layout.every or 0))
+    limits.require(len(steps.time), limits.STEPS, "time stamps")
     placer = Placer(steps, {name: k for k, name in enumerate(names)})
     series = placer.place(tracks)
     pa.default_memory_pool().release_unused()
