@@ -62,14 +62,7 @@ class Numbers:
         found = []
         for name in names:
             column = texts.get(name, cells.columns[name])
-            try:
-                values = (
-                    None
-                    if name in texts and mark == ","
-                    else column.cast(pa.float64(), safe=False).to_numpy()
-                )
-            except pa.ArrowInvalid:
-                values = None
+            values = None if name in texts and mark == "," else _cast(column)
             if values is None:
                 values = self._converted(cells, name, column, mark)
             elif np.isinf(values).any():
@@ -134,6 +127,14 @@ class Numbers:
                 place = f"{cell[:40]!r} in column {name}, row {cells.rows[row]}"
                 self._findings.refuse(f"{cells.label} has cells that are not numbers{how}", [place])
         return np.append(numbers, np.nan).take(codes)
+
+
+def _cast(column: pa.ChunkedArray) -> np.ndarray | None:
+    """None unless every cell is a plain number."""
+    try:
+        return (column if column.type == FLOAT else column.cast(FLOAT, safe=False)).to_numpy()
+    except pa.ArrowInvalid:
+        return None
 
 
 def _has_hundreds(column: pa.ChunkedArray | pa.Array) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -76,21 +76,18 @@ def from_frame(frame: pd.DataFrame) -> Sheet:
 
 
 def from_parquet(path: Path) -> Sheet:
-    file = pyarrow.parquet.ParquetFile(path)
+    opened = partial(pyarrow.parquet.ParquetFile, path, page_checksum_verification=True, pre_buffer=False)
+    file = opened()
     schema = file.schema_arrow
     metadata = file.metadata
     limits.require(8 * metadata.num_rows * len(schema), limits.FILE_BYTES, f"bytes in {path}, unpacked")
-    if b'"period[' in (schema.metadata or {}).get(
-        b"pandas", b""
-    ):  # only pandas knows what these integers mean
+    pandas_types = (schema.metadata or {}).get(b"pandas", b"")
+    if b'"period[' in pandas_types:  # they are stored as integers that only pandas understands
         return from_frame(pd.read_parquet(path))
     names = schema.names
     kinds = schema.types
-    texts = [name for name, kind in zip(names, kinds, strict=True) if kind != FLOAT and is_text(kind)]
-
-    file = pyarrow.parquet.ParquetFile(
-        path, metadata=metadata, read_dictionary=texts, page_checksum_verification=True, pre_buffer=False
-    )
+    if texts := [name for name, kind in zip(names, kinds, strict=True) if kind != FLOAT and is_text(kind)]:
+        file = opened(metadata=metadata, read_dictionary=texts)
 
     @cache
     def sample(k: int) -> list[str]:
@@ -100,7 +97,8 @@ def from_parquet(path: Path) -> Sheet:
     def batches(wanted: Sequence[int], numeric: set[int], decimal: str | None) -> Iterator[Batch]:
         chosen = [names[k] for k in wanted]
         if metadata.num_rows <= BATCH_ROWS:  # Arrow reads a whole file faster than a batch of it
-            yield file.read(chosen).select(chosen).columns, np.arange(1, metadata.num_rows + 1)
+            table = file.read(None if len(chosen) == len(names) else chosen)
+            yield table.select(chosen).columns, np.arange(1, len(table) + 1)
             return
         done = 0
         for parts in _filled(file.iter_batches(BATCH_ROWS, columns=chosen)):

@@ -18,6 +18,10 @@ _SAME = 1e-9  # relative; two files may give one reading in two units
 
 def joined(blocks: list[Block], duplicates: str, findings: Findings) -> list[Block]:
     """Empties `blocks`. A stream is then in one block, unless its tables mark their intervals in different ways."""
+    channels = [stream.channel for block in blocks for stream in block.streams]
+    if len(set(channels)) == len(channels):
+        blocks.reverse()
+        return [_in_order(blocks.pop(), duplicates, findings) for _ in range(len(blocks))]
     found_in = defaultdict(list)
     for number, block in enumerate(blocks):
         for column, stream in enumerate(block.streams):
