@@ -87,6 +87,7 @@ SPELLINGS = {
     "units in the header": IN_UNITS.replace("671,v:675.1", "671 (MW),v:675.1 [kV]"),
     "units as last words": IN_UNITS.replace("671,v:675.1", "671 MW,v:675.1/kV"),
     "a row of units": IN_UNITS.replace("675.1\n", "675.1\n,MW,kV\n"),
+    "a row of units among words": IN_UNITS.replace("675.1\n", "675.1\n,MW avg,kV (rms)\n"),
     "a column of units": "time,tag,value,unit\n"
     + "".join(
         f"{t},p:load.671,{p / 1000},MW\n{t},v:675.1,{v},V\n" for t, (p, v) in zip(TIME, VALUES, strict=True)

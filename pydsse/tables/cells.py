@@ -27,7 +27,7 @@ from pydsse.tables.formats import delimited, green_button, nem12
 from pydsse.tables.formats.sheets import FLOAT, NameTest, Sheet, from_frame, from_parquet, is_text
 from pydsse.tables.formats.workbooks import from_workbook
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
-from pydsse.tables.names.headings import unit_named
+from pydsse.tables.names.headings import meaning
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 _BLANKS = ["", "-", "--", "---", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"]
@@ -100,7 +100,7 @@ class Table:
 
         if not any(re.search(r"\d", first(name)) for name in times):
             row = {name: first(name) for name in self.names}
-            if any(unit_named(cell) for cell in row.values()):
+            if any(meaning(cell).unit for cell in row.values()):
                 self._second_header = row
         return self._second_header
 

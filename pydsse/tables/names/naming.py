@@ -127,7 +127,12 @@ class Namer:
             if not channel or is_other:
                 continue
             if row.channel or self._places.has(channel):
-                unit = left_out or headings.unit_named(origin.detail) or self._unit_in_name(origin, row, said)
+                unit = (
+                    left_out
+                    or headings.unit_named(origin.detail)
+                    or self._said(origin.detail, "").unit
+                    or self._unit_in_name(origin, row, said)
+                )
                 if not (unit or self.words(origin.detail).quantity):
                     unit = origin.detail.strip("()[]- ")  # none that pydsse knows, so it is refused
                 # Delivered and received columns that the user maps to one channel make its net.
