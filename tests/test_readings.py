@@ -16,7 +16,7 @@ import pytest
 
 import pydsse
 from pydsse import InputError, Layout, PydsseWarning
-from pydsse.tables import by_meter
+from pydsse.tables import gathering
 from pydsse.tables.formats import delimited, sheets
 from pydsse.tables.reader import read_readings
 
@@ -458,7 +458,7 @@ def test_the_numbers_of_a_workbook_are_never_in_doubt(feeder):
 def test_a_table_in_many_batches_reads_as_pandas_pivots_it(feeder, monkeypatch, kind, order):
     monkeypatch.setattr(sheets, "BATCH_ROWS", 700)
     monkeypatch.setattr(delimited, "PIECE_BYTES", 20_000)
-    monkeypatch.setattr(by_meter, "METERS_TOGETHER", 4)
+    monkeypatch.setattr(gathering, "METERS_TOGETHER", 4)
     random = np.random.default_rng(0)
     time = pd.date_range("2024-03-11", periods=250, freq="15min")
     table = pd.MultiIndex.from_product([time, feeder.devices], names=["time", "meter"]).to_frame(index=False)
