@@ -17,7 +17,7 @@ from pydsse.tables.cells import Cells, Table, coded, distinct
 from pydsse.tables.findings import MOST_LISTED, Findings
 from pydsse.tables.flags import flagged
 from pydsse.tables.layout import Layout
-from pydsse.tables.memory import drained, mapped
+from pydsse.tables.memory import IN_TURN, Arena, drained
 from pydsse.tables.names.columns import Columns
 from pydsse.tables.numbers import Numbers, proven_mark
 
@@ -40,6 +40,7 @@ class Gathered:
         self.keys: dict[tuple[str, ...], int] = {}  # the normalised key cells, as they first occur
         self._written: dict[tuple[str | None, ...], int] = {}
         self._pieces: dict[int, list[tuple[np.ndarray, np.ndarray]]] = defaultdict(list)
+        self._arenas: dict[int, Arena] = defaultdict(Arena)
         decimal = layout.decimal or table.sheet.decimal
         if not decimal and table.sheet.delimiter:
             sampled = columns.readings[:_SAMPLED_COLUMNS]
@@ -74,11 +75,14 @@ class Gathered:
             meter = self._number(cells)
             group = together[meter // METERS_TOGETHER]
             group[meter] = np.union1d(group[meter], rows) if meter in group else rows  # spelt in two ways
-        for group in together.values():
+        for number, group in together.items():
+            arena = self._arenas[number]
             rows = np.concatenate([*group.values()])
-            stamps = batch.stamps.take(rows, out=mapped(rows.shape, np.int32), mode="clip")
+            stamps = batch.stamps.take(rows, out=arena.empty(rows.shape, np.int32), mode="clip")
             stamps += first_stamp
-            table = values.take(rows, axis=1, out=mapped((len(values), len(rows)), np.float64), mode="clip")
+            table = values.take(
+                rows, axis=1, out=arena.empty((len(values), len(rows)), np.float64), mode="clip"
+            )
             bounds = itertools.accumulate(map(len, group.values()), initial=0)
             for meter, (first, stop) in zip(group, itertools.pairwise(bounds), strict=True):
                 self._pieces[meter].append((stamps[first:stop], table[:, first:stop]))
@@ -92,12 +96,15 @@ class Gathered:
 
     def by_key(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each key, once, the numbers of its stamps and its (rows, columns) readings, in the file's order."""
+        self._arenas.clear()
         for pieces in drained([self._pieces.pop(meter) for meter in range(len(self.keys))]):
             stamps, tables = zip(*pieces, strict=True)
             codes = np.concatenate(stamps)
             values = tables[0]
             if len(tables) > 1:
-                values = np.concatenate(tables, axis=1, out=mapped((len(values), len(codes)), np.float64))
+                values = np.concatenate(
+                    tables, axis=1, out=IN_TURN.empty((len(values), len(codes)), np.float64)
+                )
             yield codes, values.T
 
 
@@ -127,11 +134,12 @@ def _rows_by_key(keys: Sequence[pa.ChunkedArray]) -> dict[tuple[str | None, ...]
         order = pc.array_sort_indices(pa.array(codes)).to_numpy().view(np.int64)
     else:
         order = np.argsort(codes.astype(np.min_scalar_type(count)), kind="stable")
-    bounds = np.searchsorted(codes, np.arange(count + 1, dtype=codes.dtype), sorter=order).tolist()
-    rows = [order[first:stop] for first, stop in itertools.pairwise(bounds) if stop > first]
-    rows.sort(key=lambda own: own[0])
-    first = np.array([own[0] for own in rows])
-    cells = zip(*(column.take(first).cast(pa.string()).to_pylist() for column in keys), strict=True)
+    bounds = np.unique(np.searchsorted(codes, np.arange(count + 1, dtype=codes.dtype), sorter=order))
+    first = order[bounds[:-1]]
+    by_first = np.argsort(first)
+    starts = bounds.tolist()
+    rows = (order[starts[k] : starts[k + 1]] for k in by_first.tolist())
+    cells = zip(*(column.take(first[by_first]).cast(pa.string()).to_pylist() for column in keys), strict=True)
     return dict(zip(cells, rows, strict=True))
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from pydsse.errors import some_of
 from pydsse.tables.blocks import Block
 from pydsse.tables.findings import MOST_LISTED, Findings
-from pydsse.tables.memory import drained, mapped
+from pydsse.tables.memory import IN_TURN, drained
 from pydsse.tables.timing.zones import as_index
 
 _SAME = 1e-9  # relative; two files may give one reading in two units
@@ -53,8 +53,8 @@ def _stacked(parts: list[Block]) -> Block:
     return replace(
         first,
         label=some_of(dict.fromkeys(part.label for part in parts)),
-        time=np.concatenate([part.time for part in parts], out=mapped((rows,), np.int64)),
-        values=np.concatenate(values, axis=1, out=mapped((len(first.streams), rows), np.float64)).T,
+        time=np.concatenate([part.time for part in parts], out=IN_TURN.empty((rows,), np.int64)),
+        values=np.concatenate(values, axis=1, out=IN_TURN.empty((len(first.streams), rows), np.float64)).T,
         lengths=None if first.lengths is None else np.concatenate([part.lengths for part in parts]),
     )
 
@@ -63,8 +63,10 @@ def _in_order(block: Block, duplicates: str, findings: Findings) -> Block:
     if (block.time[1:] > block.time[:-1]).all():
         return block
     order = np.argsort(block.time, kind="stable")
-    time = block.time.take(order, out=mapped(order.shape, np.int64), mode="clip")
-    values = block.values.T.take(order, axis=1, out=mapped(block.values.T.shape, np.float64), mode="clip").T
+    time = block.time.take(order, out=IN_TURN.empty(order.shape, np.int64), mode="clip")
+    values = block.values.T.take(
+        order, axis=1, out=IN_TURN.empty(block.values.T.shape, np.float64), mode="clip"
+    ).T
     is_first = np.append(True, time[1:] > time[:-1])
     if not is_first.all():
         values = _one_a_stamp(block, time, values, np.flatnonzero(is_first), duplicates, findings)

@@ -184,6 +184,8 @@ def _holds_all(
     odds = binom(len(power) - 1 + excess, len(power) - 1)
     # Missing rows seldom make the same wait several times running.
     odds = odds * (len(size) / (runs.repeats[long].sum() - count + 1)) ** np.minimum(count - 1, _SETTLED)
+    resolution = next((10.0**-k for k in range(4) if not (abs(energy.round(k) - energy) > 0).any()), 0)
+    is_nearer &= mean - resolution > np.sqrt(intervals) * neighbour
     is_nearer &= growth < intervals**1.5 * np.exp(jump)
     is_sure = is_nearer & (odds > _SURE)
     is_habit = len(long) > 2 and is_nearer.mean() > 0.75

@@ -15,7 +15,7 @@ from pydsse.metering.channels import normalised
 from pydsse.tables.cells import Cells, Table
 from pydsse.tables.findings import MOST_LISTED, Findings
 from pydsse.tables.layout import Layout
-from pydsse.tables.memory import mapped
+from pydsse.tables.memory import IN_TURN
 from pydsse.tables.names import headings
 from pydsse.tables.timing.spacing import DAY, HOUR, MINUTE, SECOND
 from pydsse.tables.timing.times import parse_times
@@ -143,7 +143,7 @@ class Stamps:
 
     def of(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """One meter's stamps. If the table states the intervals, these are their ends, and their lengths follow."""
-        time = mapped(codes.shape, np.int64)
+        time = IN_TURN.empty(codes.shape, np.int64)
         if self._clock:
             time[:] = self._clock.instants(codes)
         else:
