@@ -41,7 +41,7 @@ endif()
 
 # NO_EXTRAS: link-time optimisation could move code from one instruction set into another.
 pybind11_add_module(_native NO_EXTRAS
-  csrc/bind/module.cpp csrc/bind/current.cpp csrc/bind/power_flow.cpp csrc/bind/estimate.cpp
+  csrc/bind/module.cpp csrc/bind/current.cpp csrc/bind/power_flow.cpp csrc/bind/estimate.cpp csrc/bind/chains.cpp
   csrc/tables/ordering.cpp csrc/cpu/launch.cpp csrc/cpu/threads.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(_native PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

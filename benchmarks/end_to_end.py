@@ -84,7 +84,7 @@ def solver_clock() -> Iterator[list[float]]:
         return call
 
     with (
-        mock.patch.object(Conditioner, "_filled", timed(Conditioner._filled)),
+        mock.patch.object(Conditioner, "solve", timed(Conditioner.solve)),
         mock.patch.object(NeuralEstimator, "_predict", timed(NeuralEstimator._predict)),
     ):
         yield total

@@ -7,6 +7,7 @@ from .grid.feeder import Feeder as Feeder
 from .models.estimate import estimate as estimate
 from .models.evaluate import evaluate as evaluate
 from .models.store import load_model as load_model
+from .models.tracker import Tracker as Tracker
 from .models.train import train as train
 from .opendss.loading import load_feeder as load_feeder
 from .outputs.estimate_to_files import estimate_to_files as estimate_to_files

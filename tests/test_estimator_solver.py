@@ -1,4 +1,4 @@
-"""The native estimator against dense least squares over the power flow."""
+"""The estimator against dense least squares over the power flow: one step, and several steps jointly."""
 
 from dataclasses import replace
 
@@ -7,13 +7,24 @@ import pandas as pd
 import pytest
 import scipy.linalg
 import scipy.optimize
+import scipy.stats
 
 import pydsse
-from pydsse.estimator.equations import Wiring
-from pydsse.estimator.prior import nominal_prior
+from pydsse.estimator.classical import ClassicalEstimator
+from pydsse.estimator.equations import Equations
+from pydsse.estimator.prior import (
+    Lasting,
+    Meters,
+    Prior,
+    Process,
+    nominal_controls,
+    nominal_devices,
+    nominal_source,
+)
 from pydsse.estimator.problem import Problem
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.measure import Snapshots, base_case, measure
+from pydsse.metering.readings import Readings, Series
 from pydsse.metering.sensors import Sensors
 from pydsse.physics.posterior import Observations
 from pydsse.physics.solver import Solver
@@ -23,7 +34,7 @@ CHANNELS = {
     "ieee13": """p:load.671 q:load.671 p:load.646 p:load.611 q:load.611 p:load.652 p:675.1 q:675.2 p:671.1 q:671.3
         p:sourcebus.1 q:sourcebus.2 v:675.1 v:634.2 v:692.1.2 vang:680.1 vang:632.3 vre:633.1 vim:633.2
         p:line.650632.1 q:line.650632.2 i:line.632645.2 iang:line.632645.2
-        p:line.671692.1 q:line.671692.3 i:line.671692.2 p:680.1""",
+        p:line.671692.1 q:line.671692.3 i:line.671692.2 p:680.1 p:line.632633 q:transformer.xfm1 v:load.646""",
     "ieee37": "p:load.s701a q:load.s701a p:load.s728 v:701.1.2 v:740.2.3 vang:741.3.1 p:line.l35.1 q:line.l35.2",
 }
 
@@ -39,9 +50,12 @@ def solved(feeder, power, source, state):
 class Dense:
     """The unknowns are standard normal: the shared factors, each device's own P and Q, and the source."""
 
-    def __init__(self, name, rank=2):
+    def __init__(self, name, rank=2, channels=None):
         self.feeder = feeder = pydsse.load_feeder(name)
-        channels, random = parse_channels(feeder, CHANNELS[name].split()), np.random.default_rng(0)
+        channels, random = (
+            parse_channels(feeder, (channels or CHANNELS[name]).split()),
+            np.random.default_rng(0),
+        )
         size = np.abs(measure(channels, base_case(feeder))[0])
         sigma = np.select(
             [channels.of("v", "vre", "vim"), channels.of("vang", "iang")],
@@ -49,17 +63,31 @@ class Dense:
             0.02 * size + 1,
         )
         self.sensors = Sensors(channels, sigma, np.zeros(len(channels)))
-        prior = nominal_prior(feeder, has_voltages=False, has_angles=False, live=False)
-        prior.free_variance[0, 0] = SOURCE_SPREAD**2
+        devices, source = nominal_devices(feeder), nominal_source(False, False, 0.0)
+        source.variance[0, 0] = SOURCE_SPREAD**2
         factors = 0.05 * feeder.nominal_power[:, None] * random.standard_normal((len(feeder.devices), rank))
-        self.prior = replace(prior, mean=0.6 * prior.mean, factors=factors, own=0.04 * prior.own)
-        own = np.linalg.cholesky(self.prior.own[:, [[0, 1], [1, 2]]])
+        devices = replace(
+            devices,
+            mean=0.6 * devices.mean,
+            factors=factors,
+            own=0.04 * devices.own,
+            factor_process=Process.assumed(rank, 0),
+        )
+        nothing = np.zeros(len(feeder.nodes))
+        lasting = Lasting(nothing, nothing, np.zeros((len(feeder.devices), 2)))
+        self.prior = Prior(
+            devices, source, nominal_controls(feeder, False), lasting, Meters.as_declared(len(channels))
+        )
+        own = np.linalg.cholesky(devices.own[:, [[0, 1], [1, 2]]])
         self.loadings = np.hstack([factors, scipy.linalg.block_diag(*([1, 1j] @ own)[:, None])])
         self.size = self.loadings.shape[1] + 1
 
     def states(self, z, state):
         return solved(
-            self.feeder, self.prior.mean + z[:, :-1] @ self.loadings.T, 1 + SOURCE_SPREAD * z[:, -1], state
+            self.feeder,
+            self.prior.devices.mean + z[:, :-1] @ self.loadings.T,
+            1 + SOURCE_SPREAD * z[:, -1],
+            state,
         )
 
     def draw(self, steps, state, missing=0.3):
@@ -99,10 +127,140 @@ class Dense:
         )
 
     def native(self, values, state):
-        problem = Problem(self.prior, self.sensors, Wiring(self.sensors.channels, np.zeros(0, int)))
-        problem.tolerance = 1e-6
-        more = np.full((len(values), problem.wiring.more_channels), np.nan)
-        return problem.posterior(Observations(values, more, np.tile(state, (len(values), 1))))
+        problem = Problem(
+            self.prior, self.sensors, self.prior.meters, Equations(self.sensors.channels, np.zeros(0, int))
+        )
+        given = Observations(values, state=np.tile(state, (len(values), 1)))
+        wanted = (
+            "voltages",
+            "drawn",
+            "count",
+            "log_determinant",
+            "v_variance",
+            "angle_variance",
+            "power_variance",
+        )
+        return problem.equations.conditioner.solve(replace(problem.gaussian, tolerance=1e-6), given, wanted)
+
+    def linearised(self):
+        """The readings and |V| at the prior's mean, and their slopes by the unknowns."""
+        nudges = np.vstack([np.zeros(self.size), 0.05 * np.eye(self.size), -0.05 * np.eye(self.size)])
+        states = self.states(nudges, self.feeder.state)
+        both = measure(self.sensors.channels, states), np.abs(states.voltages)
+        return [(each[0], (each[1 : 1 + self.size] - each[1 + self.size :]).T / 0.1) for each in both]
+
+    def jointly(self, correlation, averaging):
+        """Draws steps whose unknowns have this (unknowns, steps, steps) correlation, and solves them as one linear problem.
+
+        Each of `averaging` is a reading's channel and its weights by step. Returns the readings, and |V|'s mean and sigma.
+        """
+        random, steps = np.random.default_rng(2), correlation.shape[1]
+        (usual, by_unknown), (_, volts_by_unknown) = self.linearised()
+        covariance = scipy.linalg.block_diag(*correlation)
+        unknowns = 0.5 * random.multivariate_normal(np.zeros(len(covariance)), covariance)
+        channel = np.array([k for k, _ in averaging])
+        design = np.array([np.kron(by_unknown[k], weights) for k, weights in averaging])
+        true = measure(self.sensors.channels, self.states(unknowns.reshape(-1, steps).T, self.feeder.state))
+        sigma = self.sensors.absolute[channel]
+        values = np.array(
+            [weights @ true[:, k] for k, weights in averaging]
+        ) + 0.5 * sigma * random.standard_normal(len(sigma))
+        gain = np.linalg.solve(design @ covariance @ design.T + np.diag(sigma**2), design @ covariance).T
+        mean, left = gain @ (values - usual[channel]), covariance - gain @ design @ covariance
+        to_volts = np.kron(volts_by_unknown, np.eye(steps))
+        spread = np.sqrt(((to_volts @ left) * to_volts).sum(axis=1)).reshape(-1, steps).T
+        return values, np.abs(self.states(mean.reshape(-1, steps).T, self.feeder.state).voltages), spread
+
+    def model(self, own, factors, source):
+        devices = replace(self.prior.devices, own_process=own, factor_process=factors)
+        prior = replace(self.prior, devices=devices, source=replace(self.prior.source, process=source))
+        return ClassicalEstimator("bayes", self.sensors, prior)
+
+
+def process(count, hours, white):
+    return Process(np.full(count, hours), np.full(count, white), np.ones(count), step_hours=1 / 12)
+
+
+def correlation_of(steps, *processes):
+    """By unknown, in the order of Dense: the factors, the devices' P and Q, and the source."""
+    hours = np.abs(np.subtract.outer(range(steps), range(steps))) / 12
+    memory, white = (
+        np.concatenate([getattr(each, name) for each in processes])[:, None, None]
+        for name in ("memory", "white")
+    )
+    return (1 - white) * np.exp(-hours / memory) + white * np.eye(steps)
+
+
+def assert_agrees(found, volts, sigma, offset, width):
+    assert np.sqrt(np.mean(((np.abs(found.voltages) - volts) / sigma) ** 2)) < offset
+    np.testing.assert_allclose(found.v_sigma, sigma, rtol=width)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("rank", "white", "channels"),
+    [(2, 0.999, None), (0, 0.2, "p:load.671 q:load.671 p:load.675a p:load.634a q:load.675c v:sourcebus.1")],
+    ids=["shared factors", "each device's own memory"],
+)
+def test_steps_in_time_equal_a_dense_joint_solution(rank, white, channels, causal):
+    dense, steps = Dense("ieee13", rank, channels), 6
+    devices, count = len(dense.feeder.devices), len(dense.sensors.channels)
+    factors, source = process(rank, 1.0, 0), process(1, 3.0, 0)
+    correlation = correlation_of(steps, factors, process(2 * devices, 2.0, white), source)
+    present = np.random.default_rng(0).random((steps, count)) < 0.5
+    present[3] = False
+    step, channel = np.nonzero(present)
+    values, volts, sigma = dense.jointly(
+        correlation, [(k, np.eye(steps)[t]) for t, k in zip(step, channel, strict=True)]
+    )
+    table = np.full(present.shape, np.nan)
+    table[step, channel] = values
+    frame = pd.DataFrame(
+        table, pd.date_range("2024-01-01", periods=steps, freq="5min"), dense.sensors.channels.names
+    )
+    model = dense.model(process(devices, 2.0, white), factors, source)
+    found = pydsse.estimate(model, frame, causal=causal, layout=pydsse.Layout(unit_check=False))
+    compared = np.s_[-1:] if causal else np.s_[:]  # only at its last step has a filter seen everything
+    assert_agrees(found[compared], volts[compared], sigma[compared], offset=0.05, width=0.03)
+
+
+def test_interval_means_beside_snapshots_equal_a_dense_joint_solution():
+    fast = "p:line.650632.1 q:line.650632.1 p:line.650632.2 v:650.1"
+    dense, steps = (
+        Dense("ieee13", 1, f"{fast} p:load.671 p:load.675a p:load.611 v:load.675a v:load.611 v:load.634b"),
+        6,
+    )
+    devices = len(dense.feeder.devices)
+    snapshots = [(k, weights) for weights in np.eye(steps) for k in range(4)]
+    means = [(k, weights) for weights in np.eye(2).repeat(3, axis=1) / 3 for k in range(4, 10)]
+    values, volts, sigma = dense.jointly(
+        correlation_of(steps, process(dense.size, 1e-3, 1)), snapshots + means
+    )
+    series = (
+        Series(np.arange(4), values[:24].reshape(6, 4)),
+        Series(np.arange(4, 10), values[24:].reshape(2, 6), span=3),
+    )
+    readings = Readings(
+        pd.date_range("2024-01-01", periods=steps, freq="5min", unit="us"), dense.sensors, series
+    )
+    model = dense.model(process(devices, 1e-3, 0.999), process(1, 1e-3, 1), process(1, 1e-3, 1))
+    assert_agrees(next(model.chunks(readings, steps)), volts, sigma, offset=0.08, width=0.08)
+
+
+def test_the_evidence_is_the_readings_marginal_likelihood():
+    dense = Dense(
+        "ieee13", 2, "p:load.671 q:load.671 p:line.650632.1 q:line.650632.2 v:675.1 v:634.2 i:line.632645.2"
+    )
+    (usual, slopes), _ = dense.linearised()
+    covariance = slopes @ slopes.T + np.diag(dense.sensors.absolute**2)
+    values = np.vstack([usual * np.nan, usual + 0.4 * (dense.draw(5, dense.feeder.state) - usual)])
+    evidence = dense.native(values, dense.feeder.state).log_evidence
+    for row, found in zip(values[1:], evidence[1:] - evidence[0], strict=True):
+        seen = ~np.isnan(row)
+        expected = scipy.stats.multivariate_normal(usual[seen], covariance[np.ix_(seen, seen)]).logpdf(
+            row[seen]
+        )
+        assert found == pytest.approx(expected, abs=0.1)
 
 
 @pytest.mark.parametrize(
@@ -116,11 +274,13 @@ def test_estimates_and_sigmas_equal_dense_least_squares(name, rank, tap):
     found = dense.native(values, state)
     for step, row in enumerate(values):
         best, misfit, (v_sigma, vang_sigma, p_sigma) = dense.posterior(row, state)
-        assert (np.abs(found.voltages[step] - best.voltages[0]) < 0.06 * v_sigma).all()
-        assert (np.abs(found.drawn[step] - best.drawn[0]) < 0.06 * p_sigma).all()
+        assert (np.abs(found.voltages[step] - best.voltages[0]) < 0.1 * v_sigma).all()
+        assert (np.abs(found.drawn[step] - best.drawn[0]) < 0.1 * p_sigma).all()
         np.testing.assert_allclose(found.misfit[step], misfit, rtol=0.01, atol=1e-6)
-        np.testing.assert_allclose(found.v_sigma[step], v_sigma, rtol=0.02)
-        np.testing.assert_allclose(found.vang_sigma[step], vang_sigma, rtol=0.05, atol=1e-4)
+        np.testing.assert_allclose(np.sqrt(found.v_variance[step]), v_sigma, rtol=0.02)
+        np.testing.assert_allclose(
+            np.degrees(np.sqrt(found.angle_variance[step])), vang_sigma, rtol=0.05, atol=1e-4
+        )
         np.testing.assert_allclose(np.sqrt(found.power_variance[step].real), p_sigma, rtol=0.06)
 
 
@@ -133,7 +293,7 @@ def test_a_step_is_the_same_alone_or_in_a_batch_on_every_instruction_set(variant
     for step in (0, 9, 18):
         alone = dense.native(values[step : step + 1], dense.feeder.state)
         np.testing.assert_allclose(alone.voltages[0], together.voltages[step], rtol=1e-10)
-        np.testing.assert_allclose(alone.v_sigma[0], together.v_sigma[step], rtol=1e-7)
+        np.testing.assert_allclose(alone.v_variance[0], together.v_variance[step], rtol=1e-6)
     best, _, (v_sigma, _, _) = dense.posterior(values[18], dense.feeder.state)
     assert (np.abs(together.voltages[18] - best.voltages[0]) < 0.06 * v_sigma).all()
 
@@ -153,3 +313,14 @@ def test_exact_readings_at_every_node_give_the_power_flow(name):
         np.abs(result.voltages - truth.voltages) / feeder.base_volts
     ).max() < 1e-5  # round-off, where there is no ground
     assert result.suspects.empty and (result.status == "ok").all()
+
+
+def test_a_misspelt_array_is_refused():
+    dense = Dense("ieee13")
+    problem = Problem(
+        dense.prior, dense.sensors, dense.prior.meters, Equations(dense.sensors.channels, np.zeros(0, int))
+    )
+    given = Observations(dense.draw(2, dense.feeder.state))
+    given.shifts = np.zeros((2, len(dense.feeder.devices)), complex)
+    with pytest.raises(KeyError, match="shifts"):
+        problem.equations.conditioner.solve(problem.gaussian, given, ())

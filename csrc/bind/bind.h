@@ -39,6 +39,7 @@ inline std::vector<Coupling> couplings_of(const Indices& row, const Indices& col
     return couplings;
 }
 
+void bind_chains(py::module_& module);
 void bind_current(py::module_& module);
 void bind_estimate(py::module_& module);
 void bind_power_flow(py::module_& module);

@@ -51,4 +51,5 @@ PYBIND11_MODULE(_native, module) {
     bind_current(module);
     bind_power_flow(module);
     bind_estimate(module);
+    bind_chains(module);
 }

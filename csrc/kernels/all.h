@@ -2,7 +2,8 @@
 #pragma once
 
 #include "current.h"
-#include "estimate.h"
+#include "device_chain.h"
+#include "estimate_results.h"
 #include "power_flow.h"
 
-#define PYDSSE_KERNELS(X) PYDSSE_GPU_KERNELS(X) X(EstimateArgs)
+#define PYDSSE_KERNELS(X) PYDSSE_GPU_KERNELS(X) X(EstimateArgs) X(DeviceChainArgs)

@@ -1,15 +1,26 @@
-// What the estimator's kernel is given. The conventions are those of args.h.
+// What the estimator's kernel is given. The conventions are those of args.h, and docs/estimator.md has the equations.
 #pragma once
 
 #include "args.h"
 
 namespace pydsse {
 
-// A reading that depends on the circuit's unknowns x[a] and x[b]. Either may be the ground.
+// A reading that depends on some of the circuit's unknowns. Any of them may be the ground.
 struct Reading {
-    enum Kind : int32_t { modulus, degrees, real, imaginary, kilowatts, kilovars };  // of x[a] - x[b], or x[a] conj(x[b])
-    int32_t channel, kind, a, b;
-    int32_t slots[2][2];  // where the factors keep each pair of a and b; -1 with the ground
+    enum Kind : int32_t {
+        modulus,  // these four are of x[0] - x[1]
+        degrees,
+        real,
+        imaginary,
+        kilowatts,  // these two are of x[0] conj(x[1]) + x[2] conj(x[3]) + ...
+        kilovars,
+        unused,
+        kinds
+    };
+    static constexpr int32_t max_unknowns = 16;
+    int32_t channel, kind;
+    int32_t first, count;  // in Metering::unknowns
+    int32_t first_slot;    // in Metering::slots, which has one for each pair of them; -1 with the ground
 };
 
 // A reading of the power that some branches of one device draw.
@@ -29,59 +40,87 @@ struct DeviceTables {
 };
 
 // One term of  dY/dstate V,  the column of a control whose state is in doubt.
-struct Lever {
+struct ControlTerm {
     int32_t column, weight, slot;
     Complex value;
 };
 
 // The circuit's unknowns are the nodes, then free variables with priors of their own, then metered currents.
+// The free variables are those of the source, then the controls' changes.
 struct Metering {
-    int32_t nodes, free_count, channel_count, reading_count, lever_count, max_degree;
+    static constexpr int32_t source_count = 3;
+    int32_t nodes, free_count, channel_count, reading_count, probe_count, control_term_count, max_degree;
     const int32_t* free_slot;
     const DeviceTables* devices;
     const DeviceReading* device_readings;
     const End* ends;
     const int32_t* end_slots;
     const Reading* readings;
-    const Lever* levers;
+    const Reading* probes;  // moduli that nothing reads, but that the caller wants to know
+    const int32_t *unknowns, *slots;
+    const ControlTerm* control_terms;
+    const uint8_t* on_trunk;  // by unknown: it is eliminated into by a free variable or a probe, or is one
 };
 
 struct Covariance {  // of a real and an imaginary part
     double rr, ri, ii;
 };
 
-// A reading's variance is (absolute + share |reading|)^2 + added.
-struct Noise {
-    double absolute, share, added;
-    double typical;  // the variance of its prediction from all other readings
+// A meter shows  gain * value + offset + noise,  with the variance (absolute + share |value|)^2 + floor.
+struct Meter {
+    double gain, offset, absolute, share, floor;
+    double usual_variance;  // of its prediction from all other readings
+    double limit;           // sigmas off that prediction from which it is surprising
 };
 
-// Arrays by channel are stored (channels, batch), with `stride` between the rows of `values`.
+// Set points are  mean + factors z + own,  and free variables  free_mean + free_factors z + their own.
+// Arrays by channel are stored (channels, batch). Any array by step may be null, but for `values`, `change` and `misfit`.
 struct EstimateArgs {
     using Real = double;
     static constexpr bool splits_rows = false;
-    int64_t batch, stride;
+    int64_t batch;
     Circuit circuit;
     Metering metering;
-    int32_t rank, given_channels, max_iterations;
-    bool ignores_factors;  // in the estimate; the sigmas then include the error that this makes
+    int32_t rank;         // of z
+    int32_t device_rank;  // the first so many of z move the devices
+    int32_t first_held;   // from here on, z stays at its prior mean, and its prior's doubt goes into the error bars alone
+    int32_t max_iterations;
     double tolerance;
-    const Complex *mean, *factors;  // set points = mean + factors z + own, with z standard normal
+    double mirrored_limit;  // in place of a meter's, where a device's own reading has the other sign than its mean
+
+    const Complex *mean, *factors;
     const Covariance* own;
     const Complex* free_mean;
+    const double* free_factors;  // (free, rank); they move the real parts
     const Covariance* free_covariance;
-    const Noise* noise;
-    const double *values, *more_values;  // NaN where missing; the second holds the channels from given_channels on
+    const Meter* meters;
+
+    const double* values;  // NaN where missing
+    int64_t stride;        // between the rows of `values`
+    const double* added_noise;  // by channel: a variance
     const double* state;
-    const Complex* shift;             // (batch, devices) added to the mean
-    const double *slack, *free_slack;  // (batch, devices) and (batch, free) added variances
-    Complex *voltage, *drawn;
-    double *change, *misfit, *score;
-    double* variance;  // null skips it and the rest
-    double *expected, *sigma, *latent, *v_sigma, *vang_sigma;
-    double* surprise;  // how much further the readings moved the prior than they were expected to, in variance
-    Complex *free, *power, *free_variance, *power_variance;
-    double* strain;  // (5, devices, batch): the gradient of the evidence by a device's prior mean, and its covariance
+    const Complex *shift, *free_shift;  // added to the means
+    const double* own_by_step;          // (batch, devices, 3), in place of `own`
+    const double* widening;             // (batch, devices + source_count): added to the variance of P, of Q and of a real part
+    const double *latent_precision, *latent_vector;  // z's prior in information form; otherwise it is standard normal
+
+    double* change;  // the last step, per unit
+    double* misfit;  // chi-square, the prior's share included
+    double *count, *surprise;  // the readings used, and the largest one's square distance over its limit's
+    double* log_determinant;   // of the readings' covariance, up to a constant of the network
+    Complex *voltages, *drawn, *power, *free;
+    double *latent, *expected, *noise_variance;
+    double *information, *information_vector;  // what the readings alone say of z
+    Complex *own_information, *own_vector;     // and what a device's own say of its P and Q, less the prior mean
+    int32_t response_count;                    // the first so many probes have the next two
+    Complex *probe, *probe_response;           // the phasor, and (batch, response_count, rank) its derivative by z
+
+    // These need the selected inverse.
+    double *probe_own_variance, *probe_variance;  // with z known, and in all
+    double* expected_variance;
+    double* score;  // (5, devices + source_count, batch): the evidence's gradient by a prior mean, and its information
+    double *v_variance, *angle_variance;  // in volts and radians, squared
+    Complex* power_variance;              // of P and of Q
 };
 
 }  // namespace pydsse

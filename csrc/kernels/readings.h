@@ -12,46 +12,44 @@ PYDSSE_INLINE L magnitude(L x) {
 }
 
 // A share of the reading itself would favour readings that happen to be low. So the share is taken
-// of the expected value, as far as that lies within the reading's noise.
+// of the expected value, as far as that lies within the reading's noise. A missing reading takes it of that alone.
 template <class L>
-PYDSSE_INLINE L variance_of(const Noise& noise, L reading, L expected) {
-    const L size = magnitude(reading), reach = size * (3.0 * noise.share), wanted = magnitude(expected);
+PYDSSE_INLINE L variance_of(const Meter& meter, L reading, L expected) {
+    const L size = magnitude(reading), reach = size * (3.0 * meter.share), wanted = magnitude(expected);
     const L level = wanted > size + reach ? size + reach : wanted < size - reach ? size - reach : wanted;
-    const L sigma = noise.absolute + noise.share * level;
-    return sigma * sigma + noise.added;
+    const L sigma = meter.absolute + meter.share * level;
+    return sigma * sigma + meter.floor;
 }
 
-template <class L>
-struct Linearised {
-    L value;
-    Cx<L> gradient[2];  // by x[a] and by x[b]
-};
-
+// Returns the value, and fills in the gradient by each of the reading's unknowns.
 // An angle is given as the turn of it that lies nearest to the reading.
 template <class L>
-PYDSSE_INLINE Linearised<L> linearise(const Reading& r, const Cx<L>* x, L reading) {
+PYDSSE_INLINE L linearise(const Reading& r, const int32_t* unknowns, const Cx<L>* x, L reading, Cx<L>* gradient) {
     constexpr double degrees = 57.29577951308232;
-    const Cx<L> a = x[r.a], b = x[r.b], z = a - b;
-    const auto of_difference = [](L value, Cx<L> gradient) { return Linearised<L>{value, {gradient, scaled(gradient, -1.0)}}; };
-    switch (r.kind) {
-        case Reading::modulus: {
-            const L reciprocal = inverse_root(norm(z) + 1e-18);
-            return of_difference(norm(z) * reciprocal, scaled(z, reciprocal));
+    if (r.kind >= Reading::kilowatts) {
+        L sum{};
+        for (int32_t k = 0; k < r.count; k += 2) {
+            const Cx<L> v = x[unknowns[k]], i = x[unknowns[k + 1]];
+            const bool active = r.kind == Reading::kilowatts;
+            gradient[k] = scaled(active ? i : Cx<L>{-i.im, i.re}, 1e-3);
+            gradient[k + 1] = scaled(active ? v : Cx<L>{v.im, -v.re}, 1e-3);
+            sum += dot(gradient[k], v);
         }
-        case Reading::degrees: {
-            const L angle = degrees * angle_of(z.re, z.im), off = reading - angle;
-            const L turn = off > 180.0 ? L{} + 360.0 : off < -180.0 ? L{} - 360.0 : L{};
-            return of_difference(angle + turn, scaled(Cx<L>{-z.im, z.re}, degrees / (norm(z) + 1e-12)));
-        }
-        case Reading::real:
-            return of_difference(z.re, spread<L>({1, 0}));
-        case Reading::imaginary:
-            return of_difference(z.im, spread<L>({0, 1}));
-        case Reading::kilowatts:
-            return {1e-3 * dot(a, b), {scaled(b, 1e-3), scaled(a, 1e-3)}};
-        default:
-            return {1e-3 * (a.im * b.re - a.re * b.im), {scaled(Cx<L>{-b.im, b.re}, 1e-3), scaled(Cx<L>{a.im, -a.re}, 1e-3)}};
+        return sum;
     }
+    const Cx<L> z = x[unknowns[0]] - x[unknowns[1]];
+    L value;
+    if (r.kind == Reading::degrees) {
+        const L angle = degrees * angle_of(z.re, z.im), off = reading - angle;
+        value = angle + (off > 180.0 ? L{} + 360.0 : off < -180.0 ? L{} - 360.0 : L{});
+        gradient[0] = scaled(Cx<L>{-z.im, z.re}, degrees / (norm(z) + 1e-12));
+    } else {
+        const Complex axis = r.kind == Reading::real ? Complex{1, 0} : Complex{0, 1};
+        gradient[0] = r.kind == Reading::modulus ? scaled(z, inverse_root(norm(z) + 1e-18)) : spread<L>(axis);
+        value = dot(gradient[0], z);
+    }
+    gradient[1] = scaled(gradient[0], -1.0);
+    return value;
 }
 
 // A device's set point after its own readings, which need no network to interpret.
@@ -59,18 +57,19 @@ PYDSSE_INLINE Linearised<L> linearise(const Reading& r, const Cx<L>* x, L readin
 template <class L>
 struct Conditioned {
     Square<L> own;
+    L shrinkage;           // of the covariance's determinant
     Square<L> kept;        // the share of a change in the centre that the readings let through
     Square<L> covariance;  // what is left of `own`
     Square<L> precision;   // of the readings, as evidence about the centre
-    Cx<L> pull;            // precision (readings - centre)
+    Cx<L> score;           // precision (readings - centre)
 
     PYDSSE_INLINE Conditioned(const Square<L>& prior, Cx<L> weight, Cx<L> weighted_offset) : own(prior) {
         const L det = determinant(own);
-        const L scale = 1.0 / (1.0 + weight.re * own.a + weight.im * own.d + weight.re * weight.im * det);
-        kept = scaled(Square<L>{1.0 + weight.im * own.d, -weight.im * own.b, -weight.re * own.b, 1.0 + weight.re * own.a}, scale);
-        covariance = scaled(Square<L>{own.a + weight.im * det, own.b, own.b, own.d + weight.re * det}, scale);
+        shrinkage = 1.0 / (1.0 + weight.re * own.a + weight.im * own.d + weight.re * weight.im * det);
+        kept = scaled(Square<L>{1.0 + weight.im * own.d, -weight.im * own.b, -weight.re * own.b, 1.0 + weight.re * own.a}, shrinkage);
+        covariance = scaled(Square<L>{own.a + weight.im * det, own.b, own.b, own.d + weight.re * det}, shrinkage);
         precision = {weight.re * kept.a, weight.re * kept.b, weight.im * kept.c, weight.im * kept.d};
-        pull = transposed(kept) * weighted_offset;
+        score = transposed(kept) * weighted_offset;
     }
 };
 

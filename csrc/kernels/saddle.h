@@ -88,13 +88,14 @@ struct Pair {  // one unknown's share of a right-hand side or a solution
 // In closed form, from the lower triangle. Every term of the determinant is positive, so it needs
 // no pivoting whether J, the readings or the prior dominates.
 template <class L>
-PYDSSE_INLINE Block<L> inverted(const Block<L>& d) {
+PYDSSE_INLINE Block<L> inverted(const Block<L>& d, L* log_determinant) {
     const Square<L> w{d.m[0][0], d.m[1][0], d.m[1][0], d.m[1][1]}, j = d.part(2, 0);
     const Square<L> s{-d.m[2][2], -d.m[3][2], -d.m[3][2], -d.m[3][3]}, cj = adjugate(j);
     const Square<L> spread = cj * s * transposed(cj);
     const L det_w = determinant(w), det_s = determinant(s), det_j = determinant(j);
     const L det = det_j * det_j + w.a * spread.a + 2.0 * w.b * spread.b + w.d * spread.d + det_w * det_s;
     const L scale = det == 0.0 ? L{} : 1.0 / det;
+    if (log_determinant) *log_determinant += det > 0.0 ? logarithm(det) : L{};
     const Square<L> gain = scaled(scaled(cj, det_j) + adjugate(w) * transposed(j) * adjugate(s), scale);
     Block<L> out;
     out.set(0, 0, scaled(spread + scaled(adjugate(w), det_s), scale));
@@ -140,6 +141,8 @@ template <class L>
 struct Saddle {
     Elimination e;
     int32_t columns;
+    int32_t dense_columns;  // the later ones are zero off the trunk, until they are substituted back
+    const uint8_t* on_trunk;  // by unknown
     const Complex* matrix;  // J before anything is added, in the slots of L D U
     Block<L>* blocks;
     bool* written;
@@ -157,6 +160,7 @@ struct Saddle {
     }
 
     PYDSSE_INLINE Pair<L>* side(int32_t unknown) const { return sides + int64_t{unknown} * columns; }
+    PYDSSE_INLINE int32_t columns_of(int32_t unknown) const { return on_trunk[unknown] ? columns : dense_columns; }
     PYDSSE_INLINE bool is_upper(int32_t slot) const { return slot >= e.size + e.links; }
 
     PYDSSE_INLINE void add_to_jacobian(int32_t slot, const Square<L>& value) const {
@@ -179,22 +183,24 @@ struct Saddle {
         for (int64_t k = 0; k < int64_t{e.size + 1} * columns; ++k) sides[k] = Pair<L>{};
     }
 
-    // Also substitutes forward, and takes  sides' inverse sides  from the lower triangle of `gram`.
-    void factor(L* gram) const {
+    // Also substitutes forward, and takes  sides' inverse sides  from the first `gram_columns` of the lower triangle of `gram`.
+    void factor(L* gram, int32_t gram_columns, L* log_determinant) const {
+        if (log_determinant) *log_determinant = L{};
         constexpr int32_t ahead = 16;
         const int32_t* targets = e.target;
         for (int32_t k = 0; k < e.size; ++k) {
             const int32_t begin = e.start[k], degree = e.start[k + 1] - begin;
             Block<L>* links = blocks + e.size + begin;
             Pair<L>* own = side(e.node[k]);
-            blocks[k] = inverted(at(k));
+            const int32_t filled = columns_of(e.node[k]);
+            blocks[k] = inverted(at(k), log_determinant);
             for (int32_t p = 0; p < degree; ++p) at(e.size + begin + p);
             for (int32_t p = degree - 1; p >= 0; --p) {
                 if (begin + p + ahead < e.links) expect_to_write(links[p + ahead]);
                 Block<L> lower{};
                 subtract_product<false, false>(lower, links[p], blocks[k]);
                 Pair<L>* later = side(e.neighbour[begin + p]);
-                for (int32_t c = 0; c < columns; ++c) later[c] = plus_product<false>(later[c], lower, own[c]);
+                for (int32_t c = 0; c < filled; ++c) later[c] = plus_product<false>(later[c], lower, own[c]);
                 Block<L> negated;
                 PYDSSE_UNROLL
                 for (int i = 0; i < 16; ++i) negated.m[i / 4][i % 4] = -lower.m[i / 4][i % 4];
@@ -203,9 +209,9 @@ struct Saddle {
                 links[p] = lower;
             }
             targets += degree * degree;
-            for (int32_t c = columns - 1; c >= 0; --c) {
+            for (int32_t c = filled - 1; c >= 0; --c) {
                 const Pair<L> solved = plus_product<false>(Pair<L>{}, blocks[k], own[c]);
-                for (int32_t other = 0; other <= c && c > 0; ++other) {
+                for (int32_t other = 0; other <= c && other < gram_columns && c > 0; ++other) {
                     gram[c * columns + other] -= dot(solved.x, own[other].x) + dot(solved.lambda, own[other].lambda);
                 }
                 own[c] = solved;
@@ -213,8 +219,9 @@ struct Saddle {
         }
     }
 
-    void substitute(int32_t first_column, int32_t last_column) const {
+    void substitute(int32_t first_column, int32_t last_column, bool trunk_only = false) const {
         for (int32_t k = e.size - 1; k >= 0; --k) {
+            if (trunk_only && !on_trunk[e.node[k]]) continue;
             for (int32_t c = first_column; c < last_column; ++c) {
                 Pair<L> value = side(e.node[k])[c];
                 for (int32_t p = e.start[k + 1] - 1; p >= e.start[k]; --p) {
@@ -252,37 +259,5 @@ struct Saddle {
         }
     }
 };
-
-// Solves for the shared factors z. Row c + 1 of `gram` holds the right-hand side of z[c], then row c
-// of the matrix, which is left as its Cholesky factor with the diagonal inverted.
-template <class L>
-void solve_latent(L* gram, int32_t columns, L* z) {
-    for (int32_t c = 1; c < columns; ++c) {
-        L* row = gram + c * columns;
-        L known = row[0];
-        for (int32_t j = 1; j <= c; ++j) {
-            const L* earlier = gram + j * columns;
-            L sum = row[j];
-            for (int32_t k = 1; k < j; ++k) sum -= row[k] * earlier[k];
-            row[j] = j < c ? sum * earlier[j] : inverse_root(sum);
-            if (j < c) known -= row[j] * z[j - 1];
-        }
-        z[c - 1] = known * row[c];
-    }
-    for (int32_t c = columns - 1; c >= 1; --c) {
-        for (int32_t later = c + 1; later < columns; ++later) z[c - 1] -= gram[later * columns + c] * z[later - 1];
-        z[c - 1] *= gram[c * columns + c];
-    }
-}
-
-// Turns the derivatives of a quantity by each z into independent contributions to its error.
-template <class L>
-PYDSSE_INLINE void whiten(const L* gram, int32_t columns, Cx<L>* by_latent) {
-    for (int32_t c = 1; c < columns; ++c) {
-        Cx<L> value = by_latent[c - 1];
-        for (int32_t k = 1; k < c; ++k) value = value - scaled(by_latent[k - 1], gram[c * columns + k]);
-        by_latent[c - 1] = scaled(value, gram[c * columns + c]);
-    }
-}
 
 }  // namespace pydsse::PYDSSE_VARIANT

@@ -10,7 +10,8 @@ namespace pydsse {
 
 struct MeteringInput {
     int32_t nodes, free_count, channel_count;
-    std::vector<Reading> readings;
+    std::vector<Reading> readings, probes;
+    std::vector<int32_t> unknowns;
     std::vector<DeviceReading> device_readings;  // in the order of their branches' devices
     std::vector<int32_t> variable_of_control;     // -1 where the state is never in doubt
 };
@@ -23,14 +24,27 @@ class MeteringTables {
         const auto slot = [&](int32_t a, int32_t b) { return a == e.size || b == e.size ? -1 : tables.slot(a, b); };
         for (int32_t k = 0; k < e.size; ++k) max_degree_ = std::max(max_degree_, e.start[k + 1] - e.start[k]);
         for (int32_t k = in_.nodes; k < in_.nodes + in_.free_count; ++k) free_slot_.push_back(slot(k, k));
-        for (Reading& r : in_.readings) {
-            for (int i = 0; i < 4; ++i) r.slots[i / 2][i % 2] = slot(i / 2 ? r.b : r.a, i % 2 ? r.b : r.a);
+        for (std::vector<Reading>* list : {&in_.readings, &in_.probes}) {
+            for (Reading& r : *list) {
+                r.first_slot = int32_t(slots_.size());
+                const int32_t* unknowns = &in_.unknowns[r.first];
+                for (int32_t k = 0; k < r.count * r.count; ++k) slots_.push_back(slot(unknowns[k / r.count], unknowns[k % r.count]));
+            }
         }
         for (size_t k = 0; k < network.terms.size(); ++k) {
             const Coupling& term = network.terms[k];
             const int32_t weight = checked_index(network.term_weight[k], circuit.controls.weight_count, "weight");
             const int32_t variable = in_.variable_of_control.at(circuit.controls.weights[weight].control);
-            if (variable >= 0) levers_.push_back({checked_index(term.column, e.size, "node"), weight, slot(checked_index(term.row, e.size, "node"), variable), term.value});
+            if (variable < 0) continue;
+            const int32_t row = checked_index(term.row, e.size, "node"), column = checked_index(term.column, e.size, "node");
+            control_terms_.push_back({column, weight, slot(row, variable), term.value});
+        }
+
+        on_trunk_.assign(e.size + 1, 0);
+        std::fill_n(on_trunk_.begin() + in_.nodes, in_.free_count, 1);
+        for (const Reading& probe : in_.probes) on_trunk_[in_.unknowns[probe.first]] = on_trunk_[in_.unknowns[probe.first + 1]] = 1;
+        for (int32_t k = 0; k < e.size; ++k) {
+            for (int32_t p = e.start[k]; p < e.start[k + 1]; ++p) on_trunk_[e.neighbour[p]] |= on_trunk_[e.node[k]];
         }
 
         int32_t branch = 0, reading = 0;
@@ -52,9 +66,10 @@ class MeteringTables {
     }
 
     Metering view() const {
-        return {in_.nodes, in_.free_count, in_.channel_count, int32_t(in_.readings.size()), int32_t(levers_.size()), max_degree_,
-                free_slot_.data(), devices_.data(), in_.device_readings.data(), ends_.data(), end_slots_.data(),
-                in_.readings.data(), levers_.data()};
+        return {in_.nodes, in_.free_count, in_.channel_count, int32_t(in_.readings.size()), int32_t(in_.probes.size()),
+                int32_t(control_terms_.size()), max_degree_, free_slot_.data(), devices_.data(), in_.device_readings.data(),
+                ends_.data(), end_slots_.data(), in_.readings.data(), in_.probes.data(), in_.unknowns.data(), slots_.data(),
+                control_terms_.data(), on_trunk_.data()};
     }
 
     const Circuit circuit;
@@ -62,10 +77,11 @@ class MeteringTables {
   private:
     MeteringInput in_;
     int32_t max_degree_ = 0;
-    std::vector<int32_t> free_slot_, end_slots_;
+    std::vector<int32_t> free_slot_, end_slots_, slots_;
     std::vector<DeviceTables> devices_;
     std::vector<End> ends_;
-    std::vector<Lever> levers_;
+    std::vector<uint8_t> on_trunk_;
+    std::vector<ControlTerm> control_terms_;
 };
 
 }  // namespace pydsse

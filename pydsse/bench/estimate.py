@@ -15,7 +15,7 @@ import torch
 from pydsse.bench.radial import Radial, grid_model, radial_feeder, records
 from pydsse.bench.timing import median_seconds, require_agreement, thread_counts, using_threads
 from pydsse.errors import InputError
-from pydsse.estimator.fitting import fit_prior
+from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.degrade import with_noise
@@ -50,7 +50,9 @@ def benchmark(
         sizes = batches or (1, 2000)
         with radial_feeder(size) as radial:
             readings, voltages = simulated(radial, HISTORY_STEPS + max(sizes))
-        models = {kind: fit_prior(kind, readings[:HISTORY_STEPS]) for kind in ("wls", "bayes")}
+        models = {
+            kind: ClassicalEstimator.fitted(kind, readings[:HISTORY_STEPS]) for kind in ("wls", "bayes")
+        }
         for batch, threads in itertools.product(sizes, thread_counts(cpu)):
             if batch == 1 and threads > 1:
                 continue

@@ -5,224 +5,215 @@ unknown with an equation of its own. A current beside a switch is then read off 
 switch's admittance is never squared.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import scipy.sparse
 import scipy.sparse.csgraph
 
-from pydsse.errors import InputError, some_of
+from pydsse.estimator.relays import Relay
 from pydsse.grid.feeder import Feeder
-from pydsse.grid.matrices import SwitchedMatrix
+from pydsse.grid.matrices import GROUND, SwitchedMatrix
 from pydsse.metering.channels import Channels
+from pydsse.metering.quantities import QUANTITY
 from pydsse.physics import posterior
-from pydsse.physics.posterior import Conditioner
+from pydsse.physics.posterior import SOURCE_VARIABLES, Conditioner, NetworkReading
 
-SOURCE_VARIABLES = 3  # the share by which all phases move, and two patterns of unbalance
-_KINDS = {
-    "v": posterior.MODULUS,
-    "i": posterior.MODULUS,
-    "vang": posterior.DEGREES,
-    "iang": posterior.DEGREES,
-    "vre": posterior.REAL,
-    "vim": posterior.IMAGINARY,
-    "p": posterior.KILOWATTS,
-    "q": posterior.KILOVARS,
+_OF_PHASOR = {
+    "modulus": posterior.MODULUS,
+    "angle": posterior.DEGREES,
+    "real": posterior.REAL,
+    "imaginary": posterior.IMAGINARY,
 }
-_GROUND = -1
+_OF_POWER = {"real": posterior.KILOWATTS, "imaginary": posterior.KILOVARS}
 
 
 def bus_tree(feeder: Feeder) -> tuple[np.ndarray, np.ndarray]:
     """The buses that the first source reaches, nearest first, and each bus's parent."""
-    size, (a, b) = len(feeder.buses.names), feeder.buses.links.T
-    graph = scipy.sparse.csr_matrix((np.ones(len(a)), (a, b)), shape=(size, size))
-    return scipy.sparse.csgraph.breadth_first_order(
-        graph, feeder.buses.of_node[feeder.source_nodes[0]], directed=False
-    )
+    size = len(feeder.buses.names)
+    first, second = feeder.buses.links.T
+    graph = scipy.sparse.csr_matrix((np.ones(len(first)), (first, second)), shape=(size, size))
+    root = feeder.buses.of_node[feeder.source_nodes[0]]
+    return scipy.sparse.csgraph.breadth_first_order(graph, root, directed=False)
 
 
-def regulator_table(feeder: Feeder) -> dict[str, np.ndarray]:
-    """Of the regulators that sense their own winding; r and x are in volts for each ampere."""
-    rows = []
-    for each in feeder.regulators:
-        if each.active and each.control >= 0 and not each.bus:
-            ends = np.array(each.ends[each.ptphase - 1 if isinstance(each.ptphase, int) else 0])
-            relay = each.ptratio, each.vreg, each.band, each.r / each.ctprim, each.x / each.ctprim
-            table = feeder.control_table
-            travel = table.step[each.control], table.lowest[each.control], table.highest[each.control]
-            rows.append((each.control, *ends % (len(feeder.nodes) + 1), *relay, *travel))
-    columns = "control node return_node ptratio vreg band r x step lowest highest".split()
-    return dict(zip(columns, np.array(rows, np.float64).reshape(-1, len(columns)).T, strict=True))
+class Equations:
+    """The solver for these channels, with a variable for each of the `doubtful` controls.
+
+    Its probes are what the `relays` sense, and then Feeder.floating_pairs.
+    """
+
+    def __init__(self, channels: Channels, doubtful: np.ndarray, angle_offset: float = 0.0) -> None:
+        feeder = _rotated(channels.feeder, angle_offset)
+        feeder.require_estimable()
+        table, circuit = feeder.control_table, _Circuit(feeder)
+        self.doubtful = doubtful
+        # A bank's variable closes all its steps at once.
+        self.control_steps = np.where(table.kind == "tap", table.step, 1 / table.highest)[doubtful]
+        _add_source(circuit)
+        variable_of_control = np.full(len(feeder.controls), -1)
+        moved_nodes = [
+            feeder.network.term_row[feeder.network.term_control == control] for control in doubtful
+        ]
+        variable_of_control[doubtful] = [circuit.unknown(nodes) for nodes in moved_nodes]
+        depth = [circuit.depth[feeder.buses.of_node[nodes]].min() for nodes in moved_nodes]
+        self.deciding_order = np.lexsort(
+            (depth, table.kind[doubtful] == "tap")
+        )  # banks, then taps from the source on
+
+        first, last = _own_branches(channels)
+        self.device = np.where(
+            last > first, np.append(feeder.branches.device, -1)[first], -1
+        )  # whose own reading it is
+        own = np.flatnonzero(last > first)
+        own = own[np.argsort(first[own], kind="stable")]
+        readings = [_network_reading(circuit, channels, k) for k in np.flatnonzero(last <= first).tolist()]
+
+        sensed: list[Sequence[int]] = []
+        self.relays = {
+            regulator.control: _relay(circuit, k, sensed)
+            for k, regulator in enumerate(feeder.regulators)
+            if regulator.active and regulator.control in doubtful
+        }
+        pairs = [*sensed, *feeder.floating_pairs.tolist()]
+        probes = [NetworkReading(k, posterior.MODULUS, pair) for k, pair in enumerate(pairs)]
+        self.floating_probes = slice(len(sensed), len(probes))
+
+        circuit.reserve([each.unknowns for each in (*readings, *probes)])
+        extended = circuit.as_feeder(variable_of_control)
+
+        def grounded(each: NetworkReading) -> NetworkReading:
+            return replace(each, unknowns=[len(extended.nodes) if k == GROUND else k for k in each.unknowns])
+
+        self.conditioner = Conditioner(
+            extended,
+            root=circuit.root,
+            nodes=len(feeder.nodes),
+            free=SOURCE_VARIABLES + len(doubtful),
+            readings=list(map(grounded, readings)),
+            device_readings=np.column_stack([own, channels.of("q")[own], first[own], last[own]]),
+            probes=list(map(grounded, probes)),
+            responses=len(sensed),
+            variable_of_control=variable_of_control,
+        )
 
 
-class _Equations:
-    """The entries that the further unknowns add to Y."""
+class _Circuit:
+    """A feeder's Y, with the entries that further unknowns add to it."""
 
     def __init__(self, feeder: Feeder) -> None:
-        self.feeder, self.bus = feeder, feeder.buses.of_node.tolist()
+        self.feeder = feeder
         order, _ = bus_tree(feeder)
-        self.root, self._depth = int(order[0]), np.full(len(feeder.buses.names), len(order))
-        self._depth[order] = np.arange(len(order))
+        self.root = int(order[0])
+        self.depth = np.full(len(feeder.buses.names), len(order))
+        self.depth[order] = np.arange(len(order))
+        self.currents: dict[tuple[str, int], int] = {}
+        self._bus = feeder.buses.of_node.tolist()
         y = feeder.network
-        self.entries = [(y.row, y.column, y.value)]
-        self.terms = [(y.term_row, y.term_column, y.term_value, y.term_control, y.term_order)]
+        self._entries = [(y.row, y.column, y.value)]
+        self._terms = [(y.term_row, y.term_column, y.term_value, y.term_control, y.term_order)]
 
     def unknown(self, beside: np.ndarray) -> int:
         """It is eliminated with the farthest of these nodes, after which it is no longer stiffly tied."""
         buses = self.feeder.buses.of_node[beside]
-        self.bus.append(int(buses[self._depth[buses].argmax()]))
-        index = len(self.bus) - 1
+        self._bus.append(int(buses[self.depth[buses].argmax()]))
+        index = len(self._bus) - 1
         self.add([index], [index], [1.0])
         return index
 
     def add(self, rows: object, columns: object, values: object) -> None:
         row, column, value = np.broadcast_arrays(rows, columns, values)  # type: ignore[arg-type]
-        self.entries.append((row, column, value))
+        self._entries.append((row, column, value))
 
-    def current(self, matrix: SwitchedMatrix, row: int, sign: float, beside: np.ndarray | None = None) -> int:
+    def current(
+        self, matrix: SwitchedMatrix, row: int, sign: float = 1.0, beside: np.ndarray | None = None
+    ) -> int:
         """A new unknown equal to sign times a row of matrix · V."""
-        own, terms = slice(*np.searchsorted(matrix.row, [row, row + 1])), matrix.term_row == row
+        own = slice(*np.searchsorted(matrix.row, [row, row + 1]))
+        terms = matrix.term_row == row
         columns = np.concatenate([matrix.column[own], matrix.term_column[terms]])
         if not len(columns):
-            return _GROUND
+            return GROUND
         index = self.unknown(columns if beside is None else beside)
         self.add(index, matrix.column[own], -sign * matrix.value[own])
-        self.add_terms(index, matrix, terms, -sign)
+        rows, values = np.full(terms.sum(), index), -sign * matrix.term_value[terms]
+        self._terms.append(
+            (rows, matrix.term_column[terms], values, matrix.term_control[terms], matrix.term_order[terms])
+        )
         return index
 
-    def add_terms(self, index: int, matrix: SwitchedMatrix, which: np.ndarray, factor: complex) -> None:
-        rows = np.full(which.sum(), index)
-        self.terms.append(
-            (
-                rows,
-                matrix.term_column[which],
-                factor * matrix.term_value[which],
-                matrix.term_control[which],
-                matrix.term_order[which],
-            )
+    def reserve(self, read_together: Sequence[Sequence[int]]) -> None:
+        """A reading ties its unknowns together, and a device all its nodes, even where Y does not."""
+        branches, nodes = self.feeder.branches, len(self.feeder.nodes)
+        sizes = [len(each) for each in read_together]
+        group = np.append(
+            branches.device.repeat(2), len(self.feeder.devices) + np.arange(len(sizes)).repeat(sizes)
         )
+        ends = np.where(branches.ends == nodes, GROUND, branches.ends).ravel()
+        member = np.append(ends, np.array([k for each in read_together for k in each], np.int64))
+        wired = member != GROUND
+        incidence = scipy.sparse.csr_matrix(
+            (np.ones(wired.sum()), (group[wired], member[wired])),
+            shape=(len(self.feeder.devices) + len(sizes), len(self._bus)),
+        )
+        rows, columns = (incidence.T @ incidence).nonzero()
+        self.add(rows, columns, 0.0)
 
-    def circuit(self, variable_of_control: np.ndarray) -> Feeder:
-        feeder, size, nodes = self.feeder, len(self.bus), len(self.feeder.nodes)
-        terms = [np.concatenate(part) for part in zip(*self.terms, strict=True)]
-        moved = variable_of_control[terms[3]] >= 0
-        self.add(terms[0][moved], variable_of_control[terms[3]][moved], 0.0)
-        network = SwitchedMatrix((size, size), *map(np.concatenate, zip(*self.entries, strict=True)), *terms)
+    def as_feeder(self, variable_of_control: np.ndarray) -> Feeder:
+        feeder, size, nodes = self.feeder, len(self._bus), len(self.feeder.nodes)
+        terms = [np.concatenate(part) for part in zip(*self._terms, strict=True)]
+        term_row, variable = terms[0], variable_of_control[terms[3]]
+        self.add(term_row[variable >= 0], variable[variable >= 0], 0.0)
+        entries = [np.concatenate(part) for part in zip(*self._entries, strict=True)]
 
         def padded(array: np.ndarray) -> np.ndarray:
             return np.pad(array, (0, size - nodes))
 
-        sources = feeder.sources
+        sources, ends = feeder.sources, feeder.branches.ends
         return replace(
             feeder,
             nodes=(*feeder.nodes, *[""] * (size - nodes)),
             voltages=padded(feeder.voltages),
-            network=network,
-            buses=replace(feeder.buses, of_node=np.array(self.bus)),
+            network=SwitchedMatrix((size, size), *entries, *terms),
+            buses=replace(feeder.buses, of_node=np.array(self._bus)),
             sources=replace(
                 sources,
                 admittance=replace(sources.admittance, shape=(size, size)),
                 scaled=padded(sources.scaled),
                 fixed=padded(sources.fixed),
             ),
-            branches=replace(
-                feeder.branches, ends=np.where(feeder.branches.ends == nodes, size, feeder.branches.ends)
-            ),
+            branches=replace(feeder.branches, ends=np.where(ends == nodes, size, ends)),
         )
 
 
-class Wiring:
-    """The solver for these channels, with a variable for each of the `doubtful` controls.
-
-    After the given channels come the relay of each regulator in `regulators`, then Feeder.floating_pairs.
-    """
-
-    def __init__(self, channels: Channels, doubtful: np.ndarray) -> None:
-        feeder = channels.feeder
-        feeder.require_estimable()
-        if totals := [
-            name for name, place in zip(channels.names, channels.place, strict=True) if place == "element"
-        ]:
-            raise InputError(
-                f"the estimator reads a flow phase by phase, not as a total like {some_of(totals, 3)}"
-            )
-        self.doubtful, equations = doubtful, _Equations(feeder)
-        _add_source(equations)
-        variable_of_control = np.full(len(feeder.controls), -1)
-        for control in doubtful:
-            variable_of_control[control] = equations.unknown(
-                feeder.network.term_row[feeder.network.term_control == control]
-            )
-
-        first, last = _own_branches(channels)
-        self.device = np.where(
-            last > first, np.append(feeder.branches.device, -1)[first], -1
-        )  # for a device's own readings
-        local = np.flatnonzero(last > first)
-        local = local[np.argsort(first[local], kind="stable")]
-        device_readings = np.column_stack([local, channels.of("q")[local], first[local], last[local]])
-
-        currents: dict[tuple[str, int], int] = {}
-        readings: list[tuple[int, ...]] = [
-            (k, *_network_reading(equations, channels, k, currents))
-            for k in np.flatnonzero(last <= first).tolist()
-        ]
-        relays = {
-            k: _relay(equations, k)
-            for k, control in enumerate(regulator_table(feeder)["control"])
-            if control in doubtful
-        }
-        self.regulators = np.array([k for k, index in relays.items() if index != _GROUND], dtype=np.int64)
-        more = [*((relays[k], _GROUND) for k in self.regulators), *feeder.floating_pairs]
-        readings += [(len(channels) + k, posterior.MODULUS, *ends) for k, ends in enumerate(more)]
-        self.more_channels = len(more)
-
-        table = np.array(readings, dtype=np.int64).reshape(-1, 4)
-        _reserve_entries(equations, table[:, 2:])
-        circuit = equations.circuit(variable_of_control)
-        table[table == _GROUND] = len(circuit.nodes)
-        free = SOURCE_VARIABLES + len(doubtful)
-        self.conditioner = Conditioner(
-            circuit, equations.root, len(feeder.nodes), free, table, device_readings, variable_of_control
-        )
+def _rotated(feeder: Feeder, radians: float) -> Feeder:
+    if not radians:
+        return feeder
+    by, sources = np.exp(1j * radians), feeder.sources
+    sources = replace(sources, scaled=by * sources.scaled, fixed=by * sources.fixed)
+    return replace(feeder, voltages=by * feeder.voltages, sources=sources)
 
 
-def _add_source(equations: _Equations) -> None:
-    feeder, sources = equations.feeder, equations.feeder.sources
+def _add_source(circuit: _Circuit) -> None:
+    feeder, sources = circuit.feeder, circuit.feeder.sources
     nodes, driven = feeder.source_nodes, np.flatnonzero(sources.scaled)
-    equations.add(driven, equations.unknown(nodes[:1]), -sources.scaled[driven])
-    phase = 2 * np.pi / 3 * np.array([int(feeder.nodes[node].rsplit(".", 1)[1]) for node in nodes])
+    circuit.add(driven, circuit.unknown(nodes[:1]), -sources.scaled[driven])
+    angle = 2 * np.pi / 3 * feeder.phase[nodes]
     own_admittance = sources.admittance.at_base()[driven][:, nodes]
-    for pattern in (np.cos(phase), np.sin(phase)):
-        equations.add(
-            driven,
-            equations.unknown(nodes[:1]),
-            -(own_admittance @ (pattern * feeder.voltages[nodes])) * (len(nodes) >= 3),
-        )
-
-
-def _reserve_entries(equations: _Equations, read_together: np.ndarray) -> None:
-    """A reading ties its two unknowns together, and a device all its nodes, even where Y does not."""
-    pairs = read_together[(read_together != _GROUND).all(axis=1)]
-    equations.add(pairs[:, 0], pairs[:, 1], 0.0)
-    branches, ground = equations.feeder.branches, len(equations.feeder.nodes)
-    wired = branches.ends.ravel() < ground
-    incidence = scipy.sparse.csr_matrix(
-        (np.ones(wired.sum()), (branches.device.repeat(2)[wired], branches.ends.ravel()[wired])),
-        shape=(len(equations.feeder.devices), ground),
-    )
-    rows, columns = (incidence.T @ incidence).nonzero()
-    equations.add(rows, columns, 0.0)
+    for pattern in (np.cos(angle), np.sin(angle)):
+        current = own_admittance @ (pattern * feeder.voltages[nodes]) if len(nodes) >= 3 else 0.0
+        circuit.add(driven, circuit.unknown(nodes[:1]), -current)
 
 
 def _own_branches(channels: Channels) -> tuple[np.ndarray, np.ndarray]:
     """The run of one device's branches whose power each channel reads. It is empty for any other channel."""
-    feeder, (first, last) = channels.feeder, np.zeros((2, len(channels)), np.int64)
+    feeder = channels.feeder
+    first, last = np.zeros((2, len(channels)), np.int64)
     ends, ground = feeder.branches.ends, len(feeder.nodes)
     at_device = channels.place == "device"
-    first[at_device], last[at_device] = (
-        np.searchsorted(feeder.branches.device, channels.index[at_device], side) for side in ("left", "right")
-    )
+    first[at_device] = np.searchsorted(feeder.branches.device, channels.index[at_device], "left")
+    last[at_device] = np.searchsorted(feeder.branches.device, channels.index[at_device], "right")
 
     only_branch = np.full(ground + 1, -1)
     only_branch[ends[:, 0]] = np.where(ends[:, 1] == ground, np.arange(len(ends)), -1)
@@ -230,59 +221,50 @@ def _own_branches(channels: Channels) -> tuple[np.ndarray, np.ndarray]:
     only_branch[np.concatenate([feeder.sources.admittance.row, np.flatnonzero(feeder.sources.fixed)])] = -1
     at_node = np.flatnonzero((channels.place == "node") & channels.of("p", "q"))
     at_node = at_node[only_branch[channels.index[at_node]] >= 0]
-    first[at_node], last[at_node] = (
-        only_branch[channels.index[at_node]],
-        only_branch[channels.index[at_node]] + 1,
-    )
+    first[at_node] = only_branch[channels.index[at_node]]
+    last[at_node] = first[at_node] + 1
     return first, last
 
 
-def _network_reading(
-    equations: _Equations, channels: Channels, k: int, currents: dict[tuple[str, int], int]
-) -> tuple[int, int, int]:
-    """The kind and the two unknowns of a reading. One that depends on none reads the ground."""
-    feeder, place, index, quantity = (
-        channels.feeder,
-        channels.place[k],
-        int(channels.index[k]),
-        channels.quantity[k],
-    )
-    is_power = quantity in ("p", "q")
-    if place == "control" or (is_power and place == "node" and index not in feeder.ports):
-        return posterior.REAL, _GROUND, _GROUND
-    if place != "terminal" and not is_power:
-        return _KINDS[quantity], index, int(channels.other[k]) if place == "pair" else _GROUND
-    if (place, index) not in currents:
-        if place == "terminal":
-            currents[place, index] = equations.current(feeder.terminals.current, index, 1.0)
-        else:
-            currents[place, index] = equations.current(feeder.network, index, -1.0, beside=np.array([index]))
-    current = currents[place, index]
-    return (
-        (_KINDS[quantity], int(channels.node[k]), current)
-        if is_power
-        else (_KINDS[quantity], current, _GROUND)
-    )
+def _network_reading(circuit: _Circuit, channels: Channels, k: int) -> NetworkReading:
+    feeder, place, index = circuit.feeder, channels.place[k], int(channels.index[k])
+    quantity = QUANTITY[channels.quantity[k]]
+
+    def current(of: str, row: int) -> int:
+        if (of, row) not in circuit.currents:
+            if of == "terminal":
+                circuit.currents[of, row] = circuit.current(feeder.terminals.current, row)
+            else:
+                circuit.currents[of, row] = circuit.current(feeder.network, row, -1.0, beside=np.array([row]))
+        return circuit.currents[of, row]
+
+    if quantity.of == "state":
+        return NetworkReading(k, posterior.UNUSED, (GROUND, GROUND))
+    if quantity.of == "voltage":
+        return NetworkReading(
+            k, _OF_PHASOR[quantity.part], (index, int(channels.other[k]) if place == "pair" else GROUND)
+        )
+    if quantity.of == "current":
+        return NetworkReading(k, _OF_PHASOR[quantity.part], (current("terminal", index), GROUND))
+    if place == "node":
+        return NetworkReading(
+            k, _OF_POWER[quantity.part], (index, current("node", index) if index in feeder.ports else GROUND)
+        )
+    terminals = channels.terminal_rows(k).tolist()
+    unknowns = [
+        each for row in terminals for each in (int(feeder.terminals.node[row]), current("terminal", row))
+    ]
+    return NetworkReading(k, _OF_POWER[quantity.part], unknowns)
 
 
-def _relay(equations: _Equations, regulator: int) -> int:
-    """A new unknown equal to the voltage that a regulator's relay sees, after its line-drop compensator."""
-    feeder, y = equations.feeder, equations.feeder.network
-    row = {name: column[regulator] for name, column in regulator_table(feeder).items()}
-    control, node, back = int(row["control"]), int(row["node"]), int(row["return_node"])
-    terms = (y.term_control == control) & (
-        y.term_row == node
-    )  # in the tapped winding, these are the whole row
-    if not (y.term_order[terms] == -2).any():
-        return _GROUND
-    index, compensator = equations.unknown(y.term_column[terms]), complex(row["r"], row["x"])
-    equations.add(
-        index,
-        y.term_column[terms],
-        -compensator * y.term_value[terms] * feeder.state[control] ** y.term_order[terms],
-    )
-    equations.add_terms(index, y, terms, -compensator)
-    for end, sign in ((node, -1), (back, 1)):
-        if end < len(feeder.nodes):
-            equations.add([index], [end], [sign / row["ptratio"]])
-    return index
+def _relay(circuit: _Circuit, index: int, sensed: list[Sequence[int]]) -> Relay:
+    """Appends to `sensed` the pairs of unknowns that a regulator reads."""
+    regulator = circuit.feeder.regulators[index]
+    amps = circuit.feeder.sensed_currents(regulator)
+
+    def listed(pairs: Sequence[Sequence[int]]) -> slice:
+        sensed.extend(pairs)
+        return slice(len(sensed) - len(pairs), len(sensed))
+
+    currents = [(circuit.current(amps, row), GROUND) for row in range(len(regulator.ends))]
+    return Relay(regulator, listed(regulator.ends), listed(currents), listed(regulator.remote_ends))

@@ -1,16 +1,16 @@
 """Factor analysis of device powers that are seen with noise and gaps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
 import numpy as np
 
+from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.factor_analysis import factor_analysis
 from pydsse.estimator.prior import covariance_of
 
 HELD_OUT = 0.25
 TOLERANCE = 0.003
-MOST_DRIFT = 9.0
 WORTHWHILE = 0.003  # the gain in held-out log-likelihood, for each device and step, that a factor must bring
 
 
@@ -62,9 +62,9 @@ def fit_factors(
     own[:, [0, 2]] = np.maximum(own[:, [0, 2]] - _mean(noise, seen), 0) + floor
     own[:, 1] = np.clip(own[:, 1], *np.outer([-1, 1], np.sqrt(np.prod(own[:, [0, 2]] - floor, axis=1))))
     # Seasons drift. The future is taken to stray as far from all the history as its last quarter did from the rest.
-    own *= np.clip(strayed[::2], 1, MOST_DRIFT)[:, None]
+    own *= np.clip(strayed[::2], 1, assumed.MOST_DRIFT)[:, None]
     return FactorModel(
-        mean @ [1, 1j] + offset, by_feature, factors.T * np.sqrt(np.clip(swung, 1, MOST_DRIFT)), own
+        mean @ [1, 1j] + offset, by_feature, factors.T * np.sqrt(np.clip(swung, 1, assumed.MOST_DRIFT)), own
     )
 
 
@@ -97,14 +97,17 @@ def _choose(
         model = factor_analysis(data[early], least, rank, regressors[early], tolerance=TOLERANCE)
         scores = model.scores(data[late], regressors[late])
         latent, loadings = scores.mean, model.loadings.T
-        left = data[late] - regressors[late] @ model.coefficients - latent @ loadings
+        detrended = data[late] - regressors[late] @ model.coefficients
+        left = detrended - latent @ loadings
         uncertain = ((scores.covariance.mean(axis=0) @ loadings) * loadings).sum(axis=0)
         strayed = (_mean(left**2, seen) + uncertain) / (model.own + least)
         # Each column's variance is taken as it turned out, or one that drifted would decide alone.
-        likelihood = scores.log_likelihood / len(late)
-        likelihood += 0.5 * seen.mean(axis=0) @ (strayed - 1 - np.log(strayed + 1e-30))
+        as_found = replace(model, own=np.maximum(strayed * (model.own + least) - least, 0))
+        likelihood = as_found.scores(data[late], regressors[late]).log_likelihood / len(late)
         score = likelihood / (data.shape[1] / 2) - WORTHWHILE * (rank + bool(given.size))
-        return score, rank, given, strayed, float(np.square(latent).sum() / max(latent.size, 1))
+        shared = _mean(detrended**2, seen) - strayed * (model.own + least)
+        swung = float(shared[seen.any(axis=0)].sum() / (np.square(loadings).sum() + 1e-9))
+        return score, rank, given, strayed, swung
 
     best = trial(ranks[0], features[:, :0])
     for rank in ranks[1:]:

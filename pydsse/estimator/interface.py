@@ -53,6 +53,18 @@ class Estimate:
     def status(self) -> np.ndarray:
         return np.array(STATUSES)[self.code]
 
+    def __getitem__(self, steps: slice) -> "Estimate":
+        """Consecutive steps."""
+        time = self.time[steps]
+        if len(time) == len(self.time):
+            return self
+        parts: dict[str, Any] = {
+            name: each[steps] for name, each in vars(self).items() if isinstance(each, np.ndarray)
+        }
+        if self.suspects is not None:
+            parts["suspects"] = self.suspects[self.suspects["time"].isin(time)].reset_index(drop=True)
+        return replace(self, time=time, **parts)
+
     @classmethod
     def joined(cls, parts: Iterator["Estimate"], time: pd.DatetimeIndex) -> "Estimate":
         """Each part is copied as it comes, so that the next can reuse its memory."""
@@ -85,7 +97,7 @@ class Estimator(ABC):
 
     @abstractmethod
     def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
-        """Estimates consecutive runs of `size` steps. The results do not depend on the size."""
+        """Estimates consecutive runs of at most `size` steps. The results do not depend on the size."""
 
     @abstractmethod
     def parameters(self) -> dict[str, Any]:

@@ -1,161 +1,158 @@
-"""The part of a prior that describes the devices."""
+"""The part of a prior that describes the devices, from the set points that the history's readings pin down."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from pydsse.estimator import assumptions as assumed
+from pydsse.estimator.clocks import Table
+from pydsse.estimator.controls import Reports
 from pydsse.estimator.factors import fit_factors
-from pydsse.estimator.history import History
 from pydsse.estimator.prior import (
-    POWER_FACTOR_SPREAD,
-    SHARED_SPREAD,
-    Prior,
+    Devices,
+    Meters,
+    Process,
     along_power_factor,
     clock_features,
     covariance_of,
     kinds_of,
-    sized,
-    turned,
+    nominal_size,
+    rotated,
+    zone_name,
 )
-from pydsse.estimator.problem import FAILED_STEP
-from pydsse.physics.posterior import Posterior
+from pydsse.estimator.smoother import Problems
+from pydsse.grid.feeder import Feeder
+from pydsse.physics.posterior import Observations
 
 WIDE = 5.0  # times a device's size: a prior that leaves it to the readings
 SEEN = 1e-3  # the share of that variance which the readings may leave
 SOFTENING = 1e-3  # exact readings against so wide a prior would leave the variances to round-off
 MIN_SIGHTINGS = 12
-UNSEEN_SHARED_SPREAD = (
-    0.3  # how far the unmetered devices may stray together, as a share of what the metered ones do
-)
-MIN_CLOCK_DAYS = 10
+MIN_GUIDES = 3  # metered devices, for the unmetered ones of their kind to follow
+CLOCK_DAYS = np.repeat([10, 21], [8, 3])  # of history for each feature: the day's, then the weekend's
 
 
-def learn_loads(
-    history: History, prior: Prior, ranks: tuple[int, ...], with_clock: bool
-) -> tuple[Prior, np.ndarray]:
-    """Also returns a mask (devices, 2) of the P and Q that no meter shows directly."""
-    nominal = history.feeder.nominal_power
-    power, noise = _sightings(history, prior)
-    hidden = (~np.isnan(power)).sum(axis=0) < MIN_SIGHTINGS
-    metered, no_q = ~hidden[:, 0], hidden[:, 1] & ~hidden[:, 0]
-    hidden[:, 1] |= hidden[:, 0]
-    kvar_per_kw = np.divide(nominal.imag, nominal.real, out=np.zeros(len(nominal)), where=nominal.real != 0)
-    power[:, no_q, 1], noise[:, no_q, 1] = power[:, no_q, 0] * kvar_per_kw[no_q], 0
-    if not metered.any():
-        return prior, hidden
+@dataclass(frozen=True)
+class Unseen:
+    """What no meter shows directly. Its factors are the last `rank` of the prior's."""
 
-    long_enough = (history.time[-1] - history.time[0]).days >= MIN_CLOCK_DAYS
-    features = clock_features(history.time) if with_clock and long_enough else np.zeros((len(power), 0))
-    model = fit_factors(np.ascontiguousarray(power[:, metered]), noise[:, metered], features, ranks)
-    terms = np.zeros((1 + len(model.by_feature) + model.factors.shape[1], len(nominal)), complex)
-    terms[:, metered] = np.vstack([model.mean, model.by_feature, model.factors.T])
-    own = np.zeros((len(nominal), 3))
-    own[metered] = model.own
-    own[no_q, 2] += (POWER_FACTOR_SPREAD * np.linalg.norm(terms[:, no_q], axis=0)) ** 2
+    parts: np.ndarray  # (devices, 2): a mask of P and Q
+    rank: int
+    own: np.ndarray  # (devices, 3), as first assumed
+    clock: np.ndarray  # a mask of the clock's features that the history is long enough for
 
-    # An unmetered device follows its kind's metered ones, and strays as far as they do from their own nominal share.
-    shared = []
-    for kind in kinds_of(history.feeder):
+
+def learn_devices(
+    problems: Problems, table: Table, ranks: tuple[int, ...], with_clock: bool
+) -> tuple[Devices, Unseen]:
+    """Factor analysis of the metered devices. An unmetered one follows those of its kind, and an unmetered Q its P."""
+    feeder, start = problems.sensors.channels.feeder, problems.prior.devices
+    nominal = feeder.nominal_power
+    power, noise = _sightings(problems, table)
+    unseen = (~np.isnan(power)).sum(axis=0) < MIN_SIGHTINGS
+    unseen[:, 1] |= unseen[:, 0]
+    metered, no_q = ~unseen[:, 0], unseen[:, 1] & ~unseen[:, 0]
+    power[:, no_q, 1] = np.nan
+
+    known = with_clock * (table.time[-1] - table.time[0]).days >= CLOCK_DAYS
+    has_clock = bool(known.any())
+    features = clock_features(table.time) * known if has_clock else np.zeros((len(table), 0))
+    terms, own, clock = np.zeros((1, len(nominal)), complex), start.own.copy(), 1
+    if metered.any():
+        model = fit_factors(np.ascontiguousarray(power[:, metered]), noise[:, metered], features, ranks)
+        clock += len(model.by_feature)
+        terms = np.zeros((clock + model.factors.shape[1], len(nominal)), complex)
+        terms[:, metered] = np.vstack([model.mean, model.by_feature, model.factors.T])
+        own[metered] = model.own
+        has_clock = clock > 1
+
+    kvar_per_kw = np.divide(nominal.imag, nominal.real, out=np.zeros(len(nominal)), where=nominal.real != 0)[
+        no_q
+    ]
+    terms[:, no_q] = terms[:, no_q].real * (1 + 1j * kvar_per_kw)
+    own[no_q] = rotated(own[no_q] * [1, 0, 0], 1 + 1j * kvar_per_kw)
+    size = np.sqrt((np.abs(terms) ** 2).sum(axis=0) + own[:, 0])
+    own[no_q, 2] += (assumed.POWER_FACTOR_SPREAD * size[no_q]) ** 2
+    shared = [1j * assumed.POWER_FACTOR_SPREAD * np.abs(terms[0]) * no_q] if no_q.any() else []
+
+    for kind in kinds_of(feeder):
         guides, rest = kind & metered & (nominal.real != 0), kind & ~metered
-        if not rest.any():
-            continue
-        if guides.sum() < 3:
-            terms[0, rest], own[rest] = nominal[rest], prior.own[rest]
-            shared.append(SHARED_SPREAD * nominal * rest)
-            continue
-        profile = terms[:, guides].real.sum(axis=1) / nominal.real[guides].sum()
-        strays = terms[:, guides] / nominal[guides] - profile[:, None]  # as a multiple of nominal power
-        relative = covariance_of(strays.T) + turned(own[guides], 1 / nominal[guides])
-        # Larger devices pool more customers, and so stray by a smaller share.
-        weight, size = np.abs(nominal[guides]), np.log(sized(history.feeder))
-        offset = size[guides] - size[guides].mean()
-        slope = np.clip(offset @ np.log(relative @ [1, 0, 1] + 1e-12) / (offset @ offset + 1), -1, 0)
-        trend = np.exp(slope * size)
-        pooled = trend[:, None] * (weight @ relative) / (weight @ trend[guides])
-        terms[:, rest] = np.outer(profile, nominal[rest])
-        own[rest] = along_power_factor(pooled, history.feeder)[rest]
-        together = np.hypot(np.linalg.norm(profile[1:]), np.sqrt(weight @ strays[0].real ** 2 / weight.sum()))
-        shared.append(UNSEEN_SHARED_SPREAD * together * nominal * rest)
-    clock = 1 + len(model.by_feature)
-    timezone = str(history.time.tz or "")
-    return replace(
-        prior,
+        if rest.any() and guides.sum() < MIN_GUIDES:
+            terms[0, rest] = nominal[rest]
+            shared.append(assumed.SHARED_SPREAD * nominal * rest)
+        elif rest.any():
+            profile = terms[:, guides].real.sum(axis=1) / nominal.real[guides].sum()
+            strays = terms[1:, guides] / nominal[guides] - profile[1:, None]  # as a multiple of nominal power
+            relative = covariance_of(strays.T) + rotated(own[guides], 1 / nominal[guides])
+            terms[:, rest] = np.outer(profile, nominal[rest])
+            own[rest] = pooled(relative, guides, feeder)[rest]
+            shared.append(assumed.UNMETERED_SPREAD * np.linalg.norm(profile) * nominal * rest)
+
+    factors = np.vstack([terms[clock:], *shared]).T
+    devices = Devices(
         mean=terms[0],
-        by_clock=terms[1:clock],
-        timezone=timezone,
-        factors=np.vstack([terms[clock:], *shared]).T,
+        factors=factors,
         own=own,
-    ), hidden
+        own_process=start.own_process,
+        factor_process=Process.assumed(factors.shape[1], 0),
+        by_clock=terms[1:clock]
+        if clock > 1
+        else np.zeros((features.shape[1] * has_clock, len(nominal)), complex),
+        timezone=zone_name(table.time),
+    )
+    return devices, Unseen(unseen, len(shared), own, known)
 
 
-def _sightings(history: History, prior: Prior) -> tuple[np.ndarray, np.ndarray]:
-    """The set points (steps, devices, 2) that the readings alone pin down, NaN elsewhere, and their noise variance."""
-    size, device = sized(history.feeder), history.wiring.device
-    np.fmax.at(size, device[device >= 0], np.fmax.reduce(np.abs(history.values[:, device >= 0])) / WIDE)
-    wide = (np.where(_beside_a_power_meter(history), WIDE, 1) * size) ** 2
-    found = history.solve(
-        replace(
-            prior,
-            factors=prior.factors[:, :0],
-            own=np.outer(wide, [1, 0, 1]),
-            excess=dict.fromkeys("pq", SOFTENING),
-        ),
-        np.s_[:],
+def pooled(relative: np.ndarray, guides: np.ndarray, feeder: Feeder) -> np.ndarray:
+    """Each device's covariance, from the guides' as shares of their nominal power.
+
+    Larger devices pool more customers, and so stray by a smaller share: a power law in their size.
+    """
+    size = nominal_size(feeder)
+    centred = np.log(size[guides]) - np.log(size[guides]).mean()
+    slope = np.clip(centred @ np.log(relative @ [1, 0, 1] + 1e-12) / (centred @ centred + 1), -1, 0)
+    trend = size**slope
+    return along_power_factor(trend[:, None] * (size[guides] @ relative) / (size @ (trend * guides)), feeder)
+
+
+def _sightings(problems: Problems, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The set points (rows, devices, 2) that the power readings pin down, NaN elsewhere, and their noise variance."""
+    prior, sensors = problems.prior, problems.sensors
+    problem = problems.of(table)
+    size, owner = nominal_size(sensors.channels.feeder), problem.equations.device
+    np.fmax.at(size, owner[owner >= 0], np.fmax.reduce(np.abs(table.values[:, owner >= 0])) / WIDE)
+    wide = (WIDE * size) ** 2
+    branches = sensors.channels.feeder.branches
+    at_meter = np.isin(branches.ends, problem.channels.node[problem.is_signed & (owner < 0)]).any(axis=1)
+    # A device far from any meter that is left so free would only slow the solver.
+    spread = np.where(np.isin(np.arange(len(size)), [*branches.device[at_meter], *owner]), wide, size**2)
+    devices = replace(
+        prior.devices,
+        factors=prior.devices.factors[:, :0],
+        own=np.outer(spread, [1, 0, 1]),
+        factor_process=Process.assumed(0, 0),
     )
-    power, variance = (
-        each.view(np.float64).reshape(len(each), -1, 2)
-        for each in (found.power - prior.mean, found.power_variance)
+    still = replace(prior.source, variance=0 * prior.source.variance)
+    wide_problem = Problems(
+        replace(prior, devices=devices, source=still),
+        sensors,
+        Meters.as_declared(len(sensors.channels)),
+        problems.equations,
+    ).of(table)
+    gaussian = wide_problem.gaussian
+    gaussian.meters["floor"] = problem.gaussian.meters["floor"] + (SOFTENING * problem.channel_size) ** 2
+    gaussian = replace(
+        gaussian, own=devices.own, held=gaussian.free_factors.shape[1], free_factors=0 * gaussian.free_factors
     )
-    left = (variance / wide[:, None]).clip(0, 0.5)
-    power = power / (1 - left) + prior.mean.copy().view(np.float64).reshape(-1, 2)
-    power[~((left < SEEN) & (found.change < FAILED_STEP)[:, None, None])] = np.nan
+    state = Reports.of(table, problem.channels, prior.controls.usual).latest
+    given = Observations(np.where(problem.is_signed, table.values, np.nan), state=state)
+    found = problem.equations.conditioner.solve(gaussian, given, ("power", "power_variance"))
+
+    def parts(values: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(values).view(np.float64).reshape(*values.shape, 2)
+
+    left = (parts(found.power_variance) / spread[:, None]).clip(0, 0.5)
+    power = parts(found.power - devices.mean) / (1 - left) + parts(devices.mean)
+    power[~((left < SEEN) & found.converged[:, None, None])] = np.nan
     # For a device without readings of its own, most of the variance comes from its neighbours' wide priors.
-    return power, variance.clip(0) * np.isin(np.arange(len(size)), device)[:, None]
-
-
-def _beside_a_power_meter(history: History) -> np.ndarray:
-    """By device. Any other that is left too free chases the noise of the voltage readings, and the solver fails."""
-    channels, branches = history.sensors.channels, history.feeder.branches
-    at_meter = np.isin(branches.ends, channels.node[channels.of("p", "q") & (history.wiring.device < 0)]).any(
-        axis=1
-    )
-    return np.isin(
-        np.arange(len(history.feeder.devices)), [*branches.device[at_meter], *history.wiring.device]
-    )
-
-
-def rescale_hidden(prior: Prior, hidden: np.ndarray, found: Posterior) -> Prior:
-    """Narrows the unmetered devices' spread to the pull that the other readings put on them."""
-    assert found.strain is not None
-    unseen = hidden.all(axis=1)
-    p, q, pp, pq, qq = found.strain[found.change < FAILED_STEP][:, unseen].transpose(2, 0, 1)
-    own = prior.own[unseen].T
-    pulled, due = (
-        (own[0] * a + 2 * own[1] * b + own[2] * c).sum() / max(len(p), 1)
-        for a, b, c in ((p * p, p * q, q * q), (pp, pq, qq))
-    )
-    return replace(
-        prior, own=prior.own * np.where(unseen, np.clip((pulled + 2) / (due + 2), 0.4, 1), 1)[:, None]
-    )
-
-
-def refit_hidden(prior: Prior, hidden: np.ndarray, found: Posterior, shift: np.ndarray | None) -> Prior:
-    """Takes into the prior what the other readings, such as the head's flows, keep saying of the unmetered devices."""
-    good = found.change < FAILED_STEP
-    if not hidden.any() or good.sum() < MIN_SIGHTINGS:
-        return prior
-    latent = found.latent[good]
-    strayed = (
-        found.power[good] - prior.mean - latent @ prior.factors.T - (0 if shift is None else shift[good])
-    )
-    design = np.column_stack([np.ones(len(latent)), latent - latent.mean(axis=0)])
-    change = np.linalg.solve(
-        design.T @ design + np.diag(np.r_[0, np.full(latent.shape[1], 0.1 * len(latent))]), design.T @ strayed
-    )
-    change[0] += prior.factors @ latent.mean(axis=0)
-    change = change.real * hidden[:, 0] + 1j * change.imag * hidden[:, 1]
-    mean, factors = prior.mean + change[0], prior.factors + change[1:].T
-    unseen = hidden.all(axis=1)
-    growth = np.abs(mean[unseen]).sum() / (np.abs(prior.mean[unseen]).sum() + 1e-9) if unseen.any() else 1.0
-    growth = np.where(unseen, np.clip(growth, 0.3, 3), 1)[:, None]
-    return replace(prior, mean=mean, factors=factors, own=prior.own * growth**2)
+    return power, parts(found.power_variance) * np.isin(np.arange(len(size)), owner)[:, None]

@@ -1,143 +1,310 @@
-"""One prior and one set of sensors, made ready for the solver."""
+"""One prior and one set of channels on one clock, made ready for the solver."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
-from pydsse.estimator.controls import Knowledge
-from pydsse.estimator.equations import SOURCE_VARIABLES, Wiring, regulator_table
-from pydsse.estimator.prior import Prior, turned
-from pydsse.metering.channels import Channels
+from pydsse.estimator import assumptions as assumed
+from pydsse.estimator.equations import Equations
+from pydsse.estimator.prior import Meters, Prior, Process, covariance_of, nominal_size, supply_limit
+from pydsse.metering.measure import wrapped
 from pydsse.metering.quantities import ANGLES
 from pydsse.metering.sensors import Sensors
-from pydsse.physics.posterior import Gaussian, Observations, PointEstimate, Posterior
+from pydsse.physics.posterior import METER, SOURCE_VARIABLES, Gaussian, Observations, Posterior
 
-EXACT = 1e-5  # of a channel's scale: the least sigma, which keeps exact readings that repeat each other apart
-# What a Gauss-Newton step leaves is about its square. Exact readings deserve a further step.
-TOLERANCE, EXACT_TOLERANCE = 3e-3, 3e-5
-FAILED_STEP = 0.01
-
-
-def channel_scale(channels: Channels, prior: Prior, device: np.ndarray) -> np.ndarray:
-    """The size of what each channel measures."""
-    feeder, size = channels.feeder, prior.size
-    volts, typical = feeder.base_volts[channels.node], float(np.median(size)) if len(size) else 1.0
-    kva = np.where(device >= 0, np.append(size, 0)[device], typical)
-    kva[np.isin(channels.node, feeder.source_nodes) | (channels.place == "terminal")] = max(
-        size.sum() / 3, typical
-    )
-    return np.select(
-        [channels.of("p", "q"), channels.of("i"), channels.of(*ANGLES)],
-        [kva, 1000 * kva / volts, np.degrees(1)],
-        volts,
-    )
+TOLERANCE, EXACT_TOLERANCE = 3e-3, 3e-5  # exact readings deserve a further Gauss-Newton step
+LIMIT, OWN_LIMIT = (
+    3.5,
+    6.0,
+)  # sigmas below which no rare explanation of a reading, or of a device's own, matters
+NEGLIGIBLE = 1e-6  # a variance of a control, in its steps squared
+_ERROR_BARS = frozenset(("v_variance", "angle_variance", "power_variance", "probe_variance"))
 
 
 class Problem:
-    def __init__(self, prior: Prior, sensors: Sensors, wiring: Wiring) -> None:
-        self.prior, self.sensors, self.wiring, channels = prior, sensors, wiring, sensors.channels
-        self.scale = channel_scale(channels, prior, wiring.device)
-        self.is_voltage, self.is_control = channels.of("v", "vang", "vre", "vim"), channels.place == "control"
-        excess = sum(
-            (share * channels.of(quantity) for quantity, share in prior.excess.items()),
-            np.zeros(len(channels)),
+    """The unknowns are means over `hours`, or with `within` their deviations from a mean over that long.
+
+    The solver's z is the devices' factors, the source's magnitude unless steps are independent, and then the change of
+    each doubtful control in its own steps. `samples` counts by channel the readings behind one value, and
+    `samples_within` those in the longer mean.
+    """
+
+    def __init__(
+        self,
+        prior: Prior,
+        sensors: Sensors,
+        meters: Meters,
+        equations: Equations,
+        hours: float = 0.0,
+        within: float | None = None,
+        samples: np.ndarray | float = 1.0,
+        samples_within: np.ndarray | float = np.inf,
+    ) -> None:
+        self.prior, self.sensors, self.meters, self.equations = prior, sensors, meters, equations
+        self.channels = channels = sensors.channels
+        self.hours, self.within = hours, within
+        self.shared = prior.devices.factors.shape[1] + (not prior.independent)
+        self.is_voltage = channels.of("v", "vre", "vim")
+        self.is_signed = channels.of("p", "q")
+        self.is_report = channels.place == "control"
+        self._angles = np.flatnonzero(channels.of(*ANGLES))
+        self.size = np.sqrt(np.abs(prior.devices.mean) ** 2 + prior.devices.variance @ [1, 0, 1])
+
+        self.usual, spread = self._blind(self._varying(0.0, None))
+        self.usual_spread = np.sqrt(spread)
+        self.channel_size = self._channel_sizes()
+        self.gross_width = self.channel_size * np.where(self.is_voltage, assumed.GROSS_VOLTAGE_SPREAD, 1)
+        self.declared_variance = sensors.sigma(np.where(self.is_signed, self.channel_size, self.usual)) ** 2
+        is_exact = (sensors.absolute / self.channel_size + sensors.share < 2e-4) & ~self.is_report
+        is_exact[self._angles] = False
+        self.averaging = 1 / np.asarray(samples) - 1 / np.asarray(samples_within)
+        self.noise_multiple = meters.noise * self.averaging + meters.slow_noise * (within is None)
+        self.gaussian = replace(
+            self._varying(hours, within),
+            meters=self._meter_table(),
+            tolerance=EXACT_TOLERANCE if is_exact.any() else TOLERANCE,
+            mirrored_limit=LIMIT,
         )
-        self.model_error = self.is_voltage * prior.model_error[channels.node] * self.scale
-        added = (EXACT**2 + excess**2 * (wiring.device < 0)) * self.scale**2 + self.model_error**2
-        added[self.is_control] = 1e200  # the solver takes them as the state
-        is_exact = (
-            (sensors.absolute / self.scale + sensors.share < 2e-4) & ~self.is_control & ~channels.of(*ANGLES)
-        )
-        self.tolerance = EXACT_TOLERANCE if is_exact.any() else TOLERANCE
-
-        noise = np.zeros((len(channels) + wiring.more_channels, 4))
-        noise[: len(channels), :3] = np.column_stack([sensors.absolute, sensors.share, added])
-        regulators = {
-            name: column[wiring.regulators] for name, column in regulator_table(channels.feeder).items()
-        }
-        noise[len(channels) :, 2] = np.pad(
-            regulators["band"] ** 2 / 12, (0, len(channels.feeder.floating_pairs))
-        )
-        self._relay_volts, self._relay_control = regulators["vreg"], regulators["control"].astype(int)
-
-        turn, source = np.exp(1j * prior.turn), slice(0, SOURCE_VARIABLES)
-        free_mean, free_covariance = (
-            np.zeros(SOURCE_VARIABLES + len(wiring.doubtful), complex),
-            np.zeros((SOURCE_VARIABLES + len(wiring.doubtful), 3)),
-        )
-        free_mean[source] = turn * (prior.free_mean[source] @ [1, 1j])
-        free_mean[0] += turn - 1
-        free_covariance[source] = turned(prior.free_variance[source] @ [[1, 0, 0], [0, 0, 1]], turn)
-        factors, own = (
-            (prior.factors[:, :0], prior.variance) if prior.independent else (prior.factors, prior.own)
-        )
-        self.gaussian = Gaussian(
-            prior.mean, np.ascontiguousarray(factors), own, free_mean, free_covariance, noise
-        )
-
-    def snapshot(
-        self, values: np.ndarray, time: pd.DatetimeIndex, known: Knowledge, rows: slice | np.ndarray
-    ) -> Observations:
-        """`values` and `time` are those of the `rows`, and `known` is of all steps."""
-        more = np.full((self.wiring.more_channels, len(values)), np.nan).T
-        more[:, : len(self._relay_volts)] = np.where(
-            known.by_relay[rows][:, self._relay_control], self._relay_volts, np.nan
-        )
-        given, state = Observations(values, more, shift=self.prior.shift(time)), known.state[rows]
-        if len(self.wiring.doubtful) or (state != self.sensors.channels.feeder.state).any():
-            given.state = state.copy()
-        if len(self.wiring.doubtful):
-            given.free_slack = np.pad(
-                known.variance[rows][:, self.wiring.doubtful], ((0, 0), (SOURCE_VARIABLES, 0))
-            )
-        return given
-
-    def solve(self, given: Observations) -> PointEstimate:
-        return self.wiring.conditioner.solution(self.gaussian, given, self.tolerance)
-
-    def posterior(self, given: Observations, strain: bool = False) -> Posterior:
-        return self.wiring.conditioner.posterior(self.gaussian, given, self.tolerance, strain)
-
-    def evidence(self, given: Observations) -> Posterior:
-        """For judging readings. Loads that rise together would look like broken meters to a prior that ignores it."""
-        gaussian = replace(self.gaussian, factors=self.prior.factors, own=self.prior.own)
-        return self.wiring.conditioner.posterior(gaussian, given, self.tolerance, strain=True)
-
-    def solve_with_error_bars(self, given: Observations) -> Posterior:
-        """Independent loads' errors cancel, and real ones do not. So the bars count the correlation even where the estimate does not."""
-        gaussian = self.gaussian
-        if self.prior.independent:  # the loads' own variances already hold a part of what the factors add
-            gaussian = replace(gaussian, factors=0.85 * self.prior.factors, ignores_factors=True)
-        return self.wiring.conditioner.posterior(gaussian, given, self.tolerance)
-
-    def _probe(self, values: np.ndarray, slack: np.ndarray | None = None) -> Posterior:
-        given = Observations(values[None], np.full((1, self.wiring.more_channels), np.nan))
-        given.slack = None if slack is None else slack[None]
-        controls = self.prior.free_variance[SOURCE_VARIABLES:, 0][self.wiring.doubtful]
-        given.free_slack = np.pad(controls, (SOURCE_VARIABLES, 0))[None]
-        return self.posterior(given)
+        self._between: dict[tuple[float, float], np.ndarray] = {}
 
     @cached_property
-    def usual(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each channel's mean and standard deviation under the prior alone."""
-        count = len(self.scale)
-        blind = self._probe(np.full(count, np.nan))
-        return np.nan_to_num(blind.expected[0, :count]), np.sqrt(
-            np.nan_to_num(blind.variance[0, :count]).clip(0)
+    def latent_units(self) -> np.ndarray:
+        """The spread of each shared entry of z on this clock, as a share of its fitted spread."""
+        processes = self.prior.devices.factor_process, self.prior.source.process
+        return np.sqrt(np.concatenate([_share(each, self.hours, self.within) for each in processes]))[
+            : self.shared
+        ]
+
+    @property
+    def usual_variance(self) -> np.ndarray:
+        """By channel: of its prediction from all the others."""
+        return self._estimating.meters["usual_variance"]
+
+    def _varying(self, hours: float, within: float | None) -> Gaussian:
+        devices, source, controls = self.prior.devices, self.prior.source, self.equations.doubtful
+        free = SOURCE_VARIABLES + len(controls)
+        free_mean = np.zeros(free, complex)
+        free_mean[:SOURCE_VARIABLES] = source.mean
+        free_covariance = np.zeros((free, 3))
+        free_covariance[:SOURCE_VARIABLES, ::2] = source.variance * _share(source.process, hours, within)
+        free_factors = np.zeros((free, self.shared + len(controls)))
+        free_factors[SOURCE_VARIABLES:, self.shared :] = np.diag(self.equations.control_steps)
+        if not self.prior.independent:
+            free_factors[0, self.shared - 1] = np.sqrt(free_covariance[0, 0])
+            free_covariance[0, 0] = 0
+        meters = np.ones(len(self.channels), METER)
+        return Gaussian(
+            mean=devices.mean,
+            factors=np.ascontiguousarray(
+                devices.factors * np.sqrt(_share(devices.factor_process, hours, within))
+            ),
+            own=devices.own * _share(devices.own_process, hours, within)[:, None],
+            free_mean=free_mean,
+            free_factors=free_factors,
+            free_covariance=free_covariance,
+            meters=meters,
         )
 
-    def prediction_variance(self, slack: np.ndarray | None = None) -> np.ndarray:
-        """How well all the other readings predict each one."""
-        count, full = len(self.scale), self._probe(self.usual[0], slack)
-        declared = full.sigma[0, :count] ** 2
-        return np.nan_to_num(declared / redundancy(full.variance[0, :count], declared) - declared)
+    def _usual_step(self, values: np.ndarray) -> Observations:
+        """Each doubtful control is about a step from where it usually is."""
+        return Observations(values[None], state=self.prior.controls.usual[None])
 
-    def calibrate_scores(self) -> None:
-        self.gaussian.noise[: len(self.scale), 3] = self.prediction_variance()
+    def _blind(self, gaussian: Gaussian) -> tuple[np.ndarray, np.ndarray]:
+        """Each channel's mean and variance with no reading."""
+        nothing = self._usual_step(np.full(len(self.channels), np.nan))
+        found = self.equations.conditioner.solve(gaussian, nothing, ("expected", "expected_variance"))
+        return np.nan_to_num(found.expected[0]), np.nan_to_num(found.expected_variance[0])
+
+    def variance_between(self, shorter: float, longer: float) -> np.ndarray:
+        """By channel: of a mean over the shorter time about the mean over the longer."""
+        if (shorter, longer) not in self._between:
+            self._between[shorter, longer] = self._blind(self._varying(shorter, longer))[1]
+        return self._between[shorter, longer]
+
+    def _channel_sizes(self) -> np.ndarray:
+        """Nominal volts, a radian, or the usual apparent power or current."""
+        channels, feeder = self.channels, self.channels.feeder
+        volts = feeder.base_volts[channels.node]
+        square = self.usual**2 + self.usual_spread**2
+        apparent = np.bincount(channels.meter, square * self.is_signed, len(channels))[channels.meter]
+        least = np.min(nominal_size(feeder), initial=1.0)
+        size = np.maximum(
+            np.sqrt(np.where(self.is_signed, apparent, square)),
+            np.where(self.is_signed, 1, 1000 / volts) * least,
+        )
+        size = np.where(self.is_voltage, volts, size)
+        size[self._angles] = np.degrees(1)
+        return size
+
+    def _meter_table(self) -> np.ndarray:
+        meters, sensors, channels = self.meters, self.sensors, self.channels
+        multiple = self.noise_multiple
+        floor = assumed.NOISE_FLOOR * sensors.share * channels.of("p", "q", "i")
+        table = np.zeros(len(channels), METER)
+        table["gain"], table["offset"] = meters.gain, meters.offset
+        table["absolute"] = sensors.absolute * np.sqrt(multiple)
+        table["share"] = sensors.share * np.sqrt(multiple)
+        table["floor"] = multiple * (floor**2 + assumed.EXACT**2) * self.channel_size**2
+        table["floor"] += meters.rounding**2 / 12 * self.averaging
+        if self.within is None:  # a meter that the history lacked also sees the errors that last
+            lasting = self.prior.lasting
+            errors = np.where(self.is_voltage, lasting.voltage[channels.node], 0)
+            errors[self._angles] = lasting.angle[channels.node[self._angles]]
+            table["floor"] += ~meters.learned * errors * self.channel_size**2
+        return table
+
+    @cached_property
+    def _estimating(self) -> Gaussian:
+        """The prior that the estimate takes, with what each reading's neighbours usually predict of it."""
+        gaussian = self.gaussian
+        if self.prior.independent:
+            gaussian = replace(gaussian, own=gaussian.own + covariance_of(gaussian.factors))
+        return self._with_usual_variance(
+            gaussian, len(self.equations.doubtful) + self.shared * self.prior.independent
+        )
+
+    @cached_property
+    def _surveying(self) -> Gaussian:
+        return self._with_usual_variance(self.gaussian, 0)
+
+    def _with_usual_variance(self, gaussian: Gaussian, held: int) -> Gaussian:
+        gaussian = replace(gaussian, held=held)
+        found = self._usually(gaussian, ("expected_variance", "noise_variance"))
+        noise, meters = found.noise_variance[0], gaussian.meters.copy()
+        redundancy = np.clip(1 - found.expected_variance[0] / noise, 1e-10, 1)
+        meters["usual_variance"] = np.nan_to_num(noise / redundancy - noise)
+        limit = LIMIT * np.sqrt(1 + np.nan_to_num(self.declared_variance * redundancy / noise))
+        meters["limit"] = np.where(self.equations.device < 0, limit, OWN_LIMIT)
+        return replace(gaussian, meters=meters)
+
+    def _usually(self, gaussian: Gaussian, wanted: tuple[str, ...]) -> Posterior:
+        """At a step that has every reading."""
+        values = self.usual * self.meters.gain + self.meters.offset
+        return self.equations.conditioner.solve(gaussian, self._usual_step(values), wanted)
+
+    @cached_property
+    def usual_probe_variance(self) -> np.ndarray:
+        """(1, probes) of what the relays sense, with z known."""
+        return self._usually(self.gaussian, ("probe_own_variance",)).probe_own_variance
+
+    def solve(self, given: Observations, wanted: Iterable[str], decided: bool) -> Posterior:
+        """Once the controls are `decided`, their doubt goes into the error bars alone."""
+        wanted = tuple(wanted)
+        found = self._solved(self._estimating if decided else self._surveying, given, wanted)
+        for name in _ERROR_BARS.intersection(wanted) if self.prior.independent else ():
+            getattr(found, name).T.real *= self._counted_once[name].real[:, None]
+            if name == "power_variance":
+                found.power_variance.imag *= self._counted_once[name].imag
+        return found
+
+    @cached_property
+    def _counted_once(self) -> dict[str, np.ndarray]:
+        """For independent devices: the share of each variance that is left once no error is counted twice.
+
+        A device's own variance then holds the factors' part, and the held factors add it again. What that part
+        contributes is the derivative of the variances by it, taken at a usual step.
+        """
+        gaussian, small = self._estimating, 1e-2
+        less = replace(gaussian, own=gaussian.own - small * covariance_of(gaussian.factors))
+        whole, reduced = (self._usually(each, tuple(_ERROR_BARS)) for each in (gaussian, less))
+        shares = {}
+        for name in _ERROR_BARS:
+            before, after = (np.ascontiguousarray(getattr(each, name)[0]) for each in (whole, reduced))
+            ratio = np.divide(
+                after.view(float),
+                before.view(float),
+                out=np.ones(before.view(float).shape),
+                where=before.view(float) > 0,
+            )
+            shares[name] = np.clip(1 - (1 - ratio) / small, 0.5, 1).view(before.dtype)
+        return shares
+
+    def judge(self, given: Observations, wanted: Iterable[str], decided: bool) -> Posterior:
+        """Always with the devices' correlation, or loads that rise together would look like broken meters."""
+        held = len(self.equations.doubtful) * decided
+        return self._solved(replace(self.gaussian, held=held), given, tuple(wanted))
+
+    def _solved(self, gaussian: Gaussian, given: Observations, wanted: tuple[str, ...]) -> Posterior:
+        """An entry of z that is held, and that adds nothing to an error bar, is left out."""
+        rank = gaussian.free_factors.shape[1]
+        kept = np.arange(rank) < rank - gaussian.held
+        if not _ERROR_BARS.isdisjoint(wanted):
+            kept[: self.shared] = True
+            if given.latent_precision is not None:
+                kept |= (
+                    np.diagonal(given.latent_precision, axis1=1, axis2=2).min(axis=0, initial=np.inf)
+                    < 1 / NEGLIGIBLE
+                )
+        if not kept.all():
+            gaussian = replace(
+                gaussian,
+                factors=gaussian.factors if kept[: self.shared].all() else gaussian.factors[:, :0],
+                free_factors=np.ascontiguousarray(gaussian.free_factors[:, kept]),
+                held=gaussian.held - int((~kept).sum()),
+            )
+            if given.latent_precision is not None and given.latent_vector is not None:
+                precision, vector = given.latent_precision[:, kept][:, :, kept], given.latent_vector[:, kept]
+                given = replace(given, latent_precision=precision, latent_vector=vector)
+        return self.equations.conditioner.solve(gaussian, given, wanted)
+
+    def residual(self, values: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """NaN where there is no reading, and for a control's report."""
+        residual = (values - self.meters.offset) / self.meters.gain - expected
+        residual[:, self._angles] = wrapped(residual[:, self._angles])
+        residual[:, self.is_report] = np.nan
+        return residual
+
+    def implausible(self, values: np.ndarray, strictness: float = 1.0) -> np.ndarray:
+        """Readings that no state of the feeder explains, and that would keep the solver from converging."""
+        return np.abs(self.residual(values, self.usual)) > strictness * self._reach
+
+    @cached_property
+    def _reach(self) -> np.ndarray:
+        feeder, owner = self.channels.feeder, self.equations.device
+        supply = np.append(supply_limit(feeder), nominal_size(feeder).sum())[owner]
+        reach = np.maximum(assumed.PLAUSIBLE_SIZES * self.channel_size, 2 * supply * self.is_signed)
+        return np.where(
+            self.is_voltage | self.channels.of("vang"),
+            assumed.PLAUSIBLE_VOLTAGE * self.channel_size + 6 * self.usual_spread,
+            reach,
+        )
+
+    @cached_property
+    def jumps(self) -> np.ndarray:
+        """(components, devices + source variables): the variance that each component adds. The first adds none."""
+        feeder = self.channels.feeder
+        size = np.maximum(self.size, nominal_size(feeder))
+        spreads = [0 * size, assumed.OWN_JUMP[0] * np.sqrt(self.gaussian.own @ [1, 0, 1])]
+        spreads += [multiple * size for multiple, _ in assumed.SIZE_JUMPS]
+        devices = np.minimum(spreads, np.maximum(supply_limit(feeder), size))
+        source = np.zeros((len(devices), SOURCE_VARIABLES))
+        source[1 : 1 + len(assumed.SOURCE_JUMPS)] = np.array(assumed.SOURCE_JUMPS)[:, :1]
+        return np.hstack([devices, source]) ** 2
+
+    @cached_property
+    def jump_log_prior(self) -> np.ndarray:
+        probability = np.full(self.jumps.shape, 1e-300)
+        probability[0] = 1
+        probability[1:, :-SOURCE_VARIABLES] = np.array([assumed.OWN_JUMP, *assumed.SIZE_JUMPS])[:, 1:]
+        probability[1:, :-SOURCE_VARIABLES] *= self.prior.devices.jump_rate
+        if self.is_voltage.any():
+            sags = np.array(assumed.SOURCE_JUMPS)[:, 1:]
+            unbalanced = np.append(1, np.full(SOURCE_VARIABLES - 1, assumed.GROSS_PROBABILITY))
+            probability[1 : 1 + len(sags), -SOURCE_VARIABLES:] = sags * unbalanced
+        return np.log(probability)
+
+    def log_prior_of(self, widening: np.ndarray) -> np.ndarray:
+        """(steps, variables), for rows of `jumps`."""
+        row, variable = np.nonzero(widening)
+        component = (self.jumps[:, variable] == widening[row, variable]).argmax(axis=0)
+        found = np.zeros(widening.shape)
+        found[row, variable] = self.jump_log_prior[component, variable]
+        return found
 
 
-def redundancy(posterior_variance: np.ndarray, noise_variance: np.ndarray) -> np.ndarray:
-    """The share of an error in a reading that shows in its residual."""
-    return np.clip(1 - posterior_variance / noise_variance, 1e-10, 1)
+def _share(process: Process, hours: float, within: float | None) -> np.ndarray:
+    if within is None:
+        return process.variance(hours)
+    return np.maximum(process.variance(hours) - process.variance(within), 1e-9)

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from pydsse import limits
 from pydsse.errors import InputError
+from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.estimator.interface import Estimate, Estimator, chunk_steps
+from pydsse.estimator.tracking import Filter
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.readings import Readings
 from pydsse.models.store import load_model
@@ -20,6 +22,18 @@ from pydsse.tables.plausibility import read_plausible
 Subject = Estimator | Feeder | staging.PathLike
 
 
+def opened(subject: Subject, device: str | None = None) -> Estimator | Feeder:
+    if isinstance(subject, str | os.PathLike) and (Path(subject).expanduser() / "model.json").exists():
+        return load_model(Path(subject).expanduser(), device)
+    if isinstance(subject, Feeder | str | os.PathLike):
+        return as_feeder(subject)
+    if not isinstance(subject, Estimator):
+        raise InputError(
+            f"the first argument is a feeder, a model or the path of one, not {type(subject).__name__}"
+        )
+    return subject
+
+
 def prepare(
     subject: Subject,
     readings: Source | Sequence[Source],
@@ -27,28 +41,19 @@ def prepare(
     layout: Layout | None = None,
     device: str | None = None,
     progress: Progress = silent,
-) -> tuple[Estimator, Readings]:
-    """Reads the readings, and loads the model or, for a feeder, fits one to them."""
-    if isinstance(subject, str | os.PathLike) and (Path(subject).expanduser() / "model.json").exists():
-        subject = load_model(Path(subject).expanduser(), device)
-    if isinstance(subject, Estimator):
-        feeder = subject.feeder
-        known = subject.sensors
-    elif isinstance(subject, Feeder | str | os.PathLike):
-        feeder = as_feeder(subject)
-        known = None
-    else:
-        raise InputError(
-            f"the first argument is a feeder, a model or the path of one, not {type(subject).__name__}"
-        )
-    table = read_plausible(readings, feeder, sensors, layout, known)
-    if isinstance(subject, Estimator):
-        reported = table.sensors.channels.feeder
-        return subject if reported is feeder else subject.for_feeder(reported), table
-
-    from pydsse.estimator.fitting import fit_prior
-
-    return fit_prior("nominal", table, progress), table
+    causal: bool = False,
+) -> tuple[Estimator | Filter, Readings]:
+    """Reads the readings, and loads the model or, for a feeder, fits one to them. A network is causal as it is."""
+    model = opened(subject, device)
+    if isinstance(model, Feeder):
+        table = read_plausible(readings, model, sensors, layout)
+        if causal:
+            return Filter(table.sensors.channels.feeder), table
+        return ClassicalEstimator.fitted("nominal", table, progress), table
+    table = read_plausible(readings, model.feeder, sensors, layout, model.sensors)
+    if table.sensors.channels.feeder is not model.feeder:
+        model = model.for_feeder(table.sensors.channels.feeder)
+    return Filter(model) if causal and isinstance(model, ClassicalEstimator) else model, table
 
 
 def estimate(
@@ -57,6 +62,7 @@ def estimate(
     sensors: Source | None = None,
     uncertainty: bool = True,
     *,
+    causal: bool = False,
     layout: Layout | None = None,
     progress: Progress = silent,
 ) -> Estimate:
@@ -73,6 +79,8 @@ def estimate(
         Each channel's accuracy. By default the model's own, or what is usual for the channel's kind.
     uncertainty : bool
         False skips the sigmas, and changes no voltage.
+    causal : bool
+        No estimate uses a later reading, nor a prior that was fitted to one. Otherwise each uses them all.
     layout : Layout, optional
         How to read tables whose units, times or columns are not the usual ones.
     progress : callable
@@ -89,7 +97,7 @@ def estimate(
     InputError
         If the feeder, the model or a table cannot be used, or the estimates would not fit in memory.
     """
-    model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress)
+    model, table = prepare(feeder_or_model, readings, sensors, layout, progress=progress, causal=causal)
     size = chunk_steps(model.feeder)
     if len(table) > size:
         needed = 32.0 * len(table) * (len(model.feeder.nodes) + len(model.feeder.devices))

@@ -8,6 +8,7 @@ import numpy as np
 
 from pydsse.errors import InputError
 from pydsse.estimator.interface import Estimator
+from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.sensors import Sensors
 from pydsse.migrations.stored import read_stored_feeder, read_stored_model
@@ -39,13 +40,25 @@ def estimator_class(kind: str) -> type[Estimator]:
     return getattr(importlib.import_module(module), name)
 
 
-def write_model(model: Estimator, folder: Path, facts: dict[str, Any]) -> None:
-    sensors = {
-        "channels": model.sensors.channels.names,
-        "absolute": model.sensors.absolute,
-        "share": model.sensors.share,
-        "mean_over_microseconds": model.sensors.mean_over.astype(np.int64),
+def sensors_record(sensors: Sensors) -> dict[str, Any]:
+    return {
+        "channels": sensors.channels.names,
+        "absolute": sensors.absolute,
+        "share": sensors.share,
+        "mean_over_microseconds": sensors.mean_over.astype(np.int64),
     }
+
+
+def sensors_from(record: dict[str, Any], feeder: Feeder) -> Sensors:
+    channels = parse_channels(feeder, record["channels"])
+    absolute, share, mean_over = (
+        np.reshape(record[key], len(channels)) for key in ("absolute", "share", "mean_over_microseconds")
+    )
+    return Sensors(channels, absolute, share, mean_over.astype("m8[us]"))
+
+
+def write_model(model: Estimator, folder: Path, facts: dict[str, Any]) -> None:
+    sensors = sensors_record(model.sensors)
     write_record({"sensors": sensors, "parameters": model.parameters()}, folder / "model.safetensors")
     write_record(model.feeder.portable(), folder / "feeder.safetensors")
     identity = {"model": model.kind, "feeder": model.feeder.name, "fingerprint": model.feeder.fingerprint}
@@ -60,10 +73,7 @@ def load_model(path: staging.PathLike, device: str | None = None) -> Estimator:
     file = manifests.verified(folder, manifest, "model.safetensors")
     with manifests.refusing_damage(file):
         stored = read_stored_model(file, manifest, feeder)
-        channels = parse_channels(feeder, stored["sensors"]["channels"])
-        absolute, share = (np.reshape(stored["sensors"][key], len(channels)) for key in ("absolute", "share"))
-        mean_over = np.reshape(stored["sensors"]["mean_over_microseconds"], len(channels))
-        sensors = Sensors(channels, absolute, share, mean_over.astype("m8[us]"))
+        sensors = sensors_from(stored["sensors"], feeder)
         model = estimator_class(manifest["model"]).restored(manifest["model"], sensors, stored["parameters"])
     model.path, model.manifest = folder, manifest
     model.use_device(device)

@@ -156,7 +156,7 @@ def train(
 def _fitted(
     kind: str, history: Readings, live: bool, settings: dict[str, Any], seed: int, progress: Progress
 ) -> Estimator:
-    from pydsse.estimator.fitting import fit_prior
+    from pydsse.estimator.classical import ClassicalEstimator
 
     if missing := settings.get("missing"):
         check_gaps(missing, "reading")
@@ -166,4 +166,4 @@ def _fitted(
         history = Readings.of_snapshots(
             history.time, np.where(hidden, np.nan, history.values), history.sensors
         )
-    return fit_prior(kind, history, progress, live)
+    return ClassicalEstimator.fitted(kind, history, progress, live)

@@ -27,6 +27,7 @@ def estimate_to_files(
     tables: Mapping[str, staging.PathLike] | None = None,
     report: staging.PathLike | None = None,
     limits: tuple[float, float] = (Limits.low, Limits.high),
+    causal: bool = False,
     layout: Layout | None = None,
     device: str | None = None,
     force: bool = False,
@@ -49,6 +50,8 @@ def estimate_to_files(
         An HTML page to write.
     limits : (float, float)
         The lowest and highest acceptable voltage, per unit.
+    causal : bool
+        No estimate uses a later reading, nor a prior that was fitted to one. Otherwise each uses them all.
     layout : Layout, optional
         How to read tables whose units, times or columns are not the usual ones.
     device : str, optional
@@ -81,7 +84,7 @@ def estimate_to_files(
         require_table(table)
         files.check_format(out)
 
-    model, given = prepare(feeder_or_model, readings, sensors, layout, device, progress)
+    model, given = prepare(feeder_or_model, readings, sensors, layout, device, progress, causal)
     tally = Tally(given, bounds)
     history = History(tally) if report else None
     with ExitStack() as publishing, ExitStack() as writing:

@@ -55,21 +55,23 @@ class Numbers:
         self._findings = findings
         self._allows_words = allows_words
 
-    def columns(self, cells: Cells, names: Sequence[str]) -> np.ndarray:
-        """(names, rows), with NaN for a blank cell or a status word. Until its meter is known, closed is +∞ and open −∞."""
+    def columns(self, cells: Cells, names: Sequence[str]) -> list[np.ndarray]:
+        """With NaN for a blank cell or a status word. Until it is known whose they are, closed is +∞ and open −∞."""
         texts = {name: cells.text(name) for name in names if not _is_numeric(cells.columns[name].type)}
         mark = (self._decimal or self._mark(cells, texts)) if texts else "."
-        table = np.empty((len(names), len(cells.rows)))
-        is_plain = np.ones(len(names), bool)
-        for k, name in enumerate(names):
+        found = []
+        for name in names:
             column = texts.get(name, cells.columns[name])
             values = None if name in texts and mark == "," else _cast(column)
-            is_plain[k] = values is not None
-            table[k] = self._converted(cells, name, column, mark) if values is None else values
-        for k in np.flatnonzero(is_plain & np.isinf(table).any(axis=1)).tolist():
-            rows = (f"row {row}" for row in cells.rows[np.isinf(table[k])][:MOST_LISTED])
-            self._findings.refuse(f"{cells.label}: column {names[k]} holds an infinity", rows)
-        return table
+            if values is None:
+                values = self._converted(cells, name, column, mark)
+            elif np.isinf(values).any():
+                rows = cells.rows[np.isinf(values)][:MOST_LISTED]
+                self._findings.refuse(
+                    f"{cells.label}: column {name} holds an infinity", (f"row {k}" for k in rows)
+                )
+            found.append(values)
+        return found
 
     def _mark(self, cells: Cells, texts: dict[str, pa.ChunkedArray]) -> str:
         written = pc.unique(

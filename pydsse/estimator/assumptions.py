@@ -1,0 +1,79 @@
+"""What is believed before any reading. docs/estimator.md gives the reason for each figure.
+
+A spread is a standard deviation. Those of devices are shares of their nominal power, and those of voltages per unit.
+"""
+
+import numpy as np
+
+# Devices, until their history is known
+SHARED_SPREAD = 0.6  # of all the devices of a kind together
+OWN_SPREAD = 0.4
+POWER_FACTOR_SPREAD = 0.15  # across the nominal power
+POWER_FACTOR_SHARES = ((1 / 16, 0.25), (1 / 4, 0.35), (1, 0.4))  # of that variance, in the mean; probability
+UNMETERED_SPREAD = 0.2  # of the unmetered devices together, against the metered ones
+MOST_DRIFT = 9.0  # times the history's variance that a later season may have
+MEMORY_HOURS = 2.0
+WHITE_SHARE = 0.5  # of a device's own variance, which no other step shares
+IDLE_VARIANCE = 0.25  # inside an interval in which it draws nothing, against one at its usual size
+PLACEHOLDER_KVA = 0.05  # a smaller nominal power says nothing of the device's size
+
+# The source
+SOURCE_SPREAD = 0.03
+ANGLE_SPREAD = 0.02  # radians
+UNBALANCE_SPREAD = 0.002
+STILL_PROBABILITY = 0.5  # that one of those never moves, as in a simulation
+SCRIPTED_PROBABILITY = 0.2  # that one which never moves is exactly the script's
+
+# Rare departures: a spread to add, and its probability in one step
+OWN_JUMP = (3.0, 2e-2)  # in the device's own spreads
+SIZE_JUMPS = ((2.0, 3e-3), (8.0, 3e-4), (np.inf, 1e-5))  # in its sizes, up to what its supply can carry
+LASTING_JUMP_SHARE = 1e-3  # of a device's steps that those put four sigmas out, with the next step too
+SOURCE_JUMPS = ((0.01, 3e-3), (0.1, 1e-3))
+STEP_DEGREES = 20.0  # of Student's t, for all of a step's variances together
+FORGETTING_PROBABILITY = 1e-4  # that a process starts afresh in one step
+
+# Meters
+STEADY_SHARES = (
+    (0.0, 0.1),
+    (0.01, 0.1),
+    (0.1, 0.2),
+    (0.3, 0.3),
+    (1.0, 0.3),
+)  # of a declared variance; probability
+NOISE_FLOOR = 0.25  # a share of power or current is taken of at least this much of the usual apparent value
+EXACT = 1e-5  # of a channel's size: the least sigma, which keeps exact readings that repeat each other apart
+GROSS_PROBABILITY = 3e-3
+GROSS_VOLTAGE_SPREAD = 0.05  # the half-width of a gross error; for other readings, their usual size
+FLIPPED_PROBABILITY = 3e-3
+DEAD_PROBABILITY = 1e-3  # that it reads exactly zero
+BROKEN_SHARE = 1e-3  # of a meter's time
+BROKEN_HOURS = 24.0
+REJECTION_PROBABILITIES = (0.02, 0.7)  # that a reading is left out, if its meter is sound and if it is broken
+BROKEN_NOTICE = 0.05  # a smaller probability of that changes no decision, so its step is not judged again
+WRONG_STATE_PROBABILITY = 1e-2  # of a reported tap or status
+PLAUSIBLE_VOLTAGE = 0.35  # away from the usual
+PLAUSIBLE_SIZES = 20.0
+TAP_RANGE = (0.75, 1.25)  # a reported ratio outside this is a fault, such as a step number
+
+# Controls. Spreads are in their own steps
+TAP_SPREAD = 8.0
+OTHER_STATUS_PROBABILITY = {"capcontrol": 0.5, "": 0.05}  # than the script's, by what moves the bank
+POSITION_TOLERANCE = 0.2  # how far a wrong script can shift the apparent position
+CHANGE_HOURS = (2000.0, 100.0, 12.0, 2.0)  # between changes that no relay explains
+UNREGULATED_PROBABILITY = 1e-3  # that a regulator does not follow the script's settings
+
+# The script
+PRIMARY_IMPEDANCE_SPREAD = 0.1
+SERVICE_IMPEDANCE_SPREAD = 0.3
+COMMON_IMPEDANCE_SPREAD = 0.05  # of all together
+WRONG_PHASE_PROBABILITY = 0.05  # of a one-phase tap
+WRONG_TAP = (0.025, 0.005)  # a step of a fixed tap, and the probability of it
+SCRIPT_ERROR_SCALES = np.geomspace(
+    0.003, 3, 7
+)  # of those five, equally likely, for the primary and for the services
+FLOW_ERROR = 0.01  # of a flow's apparent power, from losses and phases
+WORST_VOLTAGE_ERROR = 0.06  # a steady error beyond this is a broken meter
+WORST_FLOW_ERROR = 0.25  # likewise, as a share of any other reading's usual size
+TAIL_DEGREES = 3.0  # of Student's t, for the script's errors
+
+PRIOR_WEIGHT = 4.0  # a fitted variance starts as if this many readings had shown the assumed one
