@@ -28,39 +28,22 @@ SensorsFile = Annotated[
 Limits = Annotated[str, Option(metavar="LOW,HIGH", help="The allowed voltages, per unit.")]
 
 
-def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
-    return Option(*flags, help=text, metavar=metavar)
-
-
-_LAYOUT: dict[str, tuple[type, Any, Any]] = {  # by Layout's field: the type, the default and the option
-    "time_column": (str, None, _option("The column of time stamps.")),
-    "day_first": (
-        bool,
-        None,
-        _option("The order in a date such as 01/02/2024.", "--day-first/--month-first"),
-    ),
-    "year_first": (bool, False, _option("The order in a date such as 24/01/30.", "--year-first")),
-    "timezone": (str, None, _option("The zone of local stamps, such as America/Chicago.")),
-    "stamps": (str, None, _option("start or end: which end of its interval a row is stamped with.")),
-    "every": (str, None, _option("The length of a step, such as 15min. Faster readings are averaged.")),
-    "energy": (str, None, _option("interval or total: what kWh readings are, where they do not show it.")),
-    "energy_hours": (
-        float,
-        None,
-        _option("The interval of kWh readings, where their stamps do not show it."),
-    ),
-    "meter_column": (str, None, _option("The column that names each row's meter.")),
-    "decimal": (str, None, _option("The decimal mark, where a table leaves it open.")),
-    "duplicates": (str, "refuse", _option("For two values at one time: refuse, first, last or mean.")),
-    "drop_flags": (str, None, _option("The quality flags whose readings are left out.", metavar="FLAG,...")),
-    "unit_check": (
-        bool,
-        True,
-        _option(
-            "Refuse readings that are plainly in the wrong unit or sign.", "--unit-check/--no-unit-check"
-        ),
-    ),
+_LAYOUT = {  # by Layout's field: the type, the flag and its help
+    "time_column": (str, "--time-column", "The column of time stamps."),
+    "day_first": (bool, "--day-first/--month-first", "The order in a date such as 01/02/2024."),
+    "year_first": (bool, "--year-first", "The order in a date such as 24/01/30."),
+    "timezone": (str, "--timezone", "The zone of local stamps, such as America/Chicago."),
+    "stamps": (str, "--stamps", "start or end: which end of its interval a row is stamped with."),
+    "every": (str, "--every", "The length of a step, such as 15min. Faster readings are averaged."),
+    "energy": (str, "--energy", "interval, since-last or total: what kWh readings are."),
+    "energy_hours": (float, "--energy-hours", "The interval of kWh readings whose stamps do not show it."),
+    "meter_column": (str, "--meter-column", "The column that names each row's meter."),
+    "decimal": (str, "--decimal", "The decimal mark, where a table leaves it open."),
+    "duplicates": (str, "--duplicates", "For two values at one time: refuse, first, last or mean."),
+    "drop_flags": (str, "--drop-flags", "The quality flags whose readings are left out, between commas."),
+    "unit_check": (bool, "--unit-check/--no-unit-check", "Refuse readings in a plainly wrong unit or sign."),
 }
+_DEFAULTS = {"year_first": False, "duplicates": "refuse", "unit_check": True}
 _BY_NAME = {  # those that can be given several times: the flag, its form and its help
     "quantities": ("--as", "NAME=QUANTITY", "What a file or a column holds, or ignore."),
     "meters": ("--meter", "NAME=PLACE", "The load, node or line of a meter, or of a file of one meter."),
@@ -68,17 +51,16 @@ _BY_NAME = {  # those that can be given several times: the flag, its form and it
     "sigmas": ("--sigma", "[NAME=]SIGMA", "The meters' accuracy, as in v=0.2%."),
     "mean_over": ("--mean-over", "[NAME=]INTERVAL", "Readings that are means, as in v=15min."),
     "voltage_base": ("--voltage-base", "[NAME=]VOLTS", "What the nominal voltage reads as, such as 120."),
-    "pt_ratio": (
-        "--pt-ratio",
-        "[NAME=]RATIO",
-        "For readings behind a voltage transformer, such as 7200:120.",
-    ),
+    "pt_ratio": ("--pt-ratio", "[NAME=]RATIO", "For readings behind a voltage transformer, such as 60:1."),
     "ct_ratio": ("--ct-ratio", "[NAME=]RATIO", "For readings behind a current transformer, such as 400:5."),
     "encoding": ("--encoding", "[NAME=]ENCODING", "Of text that is not UTF-8, such as cp1252."),
 }
-_LAYOUT |= {
-    name: (list[str], None, _option(text, flag, metavar=form))
-    for name, (flag, form, text) in _BY_NAME.items()
+_OPTIONS: dict[str, Any] = {
+    **{name: (kind, Option(flag, help=text)) for name, (kind, flag, text) in _LAYOUT.items()},
+    **{
+        name: (list[str], Option(flag, help=text, metavar=form))
+        for name, (flag, form, text) in _BY_NAME.items()
+    },
 }
 
 
@@ -89,7 +71,7 @@ def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
     def with_layout(**given: Any) -> None:
         from pydsse.tables.layout import Layout
 
-        fields = {name: given.pop(name) for name in _LAYOUT}
+        fields = {name: given.pop(name) for name in _OPTIONS}
         for name, (flag, form, _) in _BY_NAME.items():
             pairs = [text.rpartition("=") for text in fields[name] or ()]
             fields[name] = {scope: value for scope, _, value in pairs}
@@ -99,8 +81,13 @@ def reads_tables(command: Callable[..., None]) -> Callable[..., None]:
 
     own = [parameter for name, parameter in signature(command).parameters.items() if name != "layout"]
     added = [
-        Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind | None, option])
-        for name, (kind, default, option) in _LAYOUT.items()
+        Parameter(
+            name,
+            Parameter.KEYWORD_ONLY,
+            default=_DEFAULTS.get(name),
+            annotation=Annotated[kind | None, option],
+        )
+        for name, (kind, option) in _OPTIONS.items()
     ]
     vars(with_layout)["__signature__"] = Signature([*own, *added])
     with_layout.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *added)}

@@ -87,7 +87,7 @@ def test_rows_missing_by_chance_are_not_taken_for_longer_intervals(feeder, seed)
     kw = power(clock(2000), seed, noise=0.5)
     kept = kw.sample(frac=0.6, random_state=seed).sort_index()
     found = read(feeder, (kept / 4).to_frame(KWH))[KWH]
-    assert np.isclose(found[kept.index], kept).mean() > 0.99
+    np.testing.assert_allclose(found[kept.index], kept)
 
 
 @pytest.mark.parametrize("stated", [None, "15min", "1h"])
@@ -116,6 +116,40 @@ def test_a_catch_up_reading_is_spread_over_its_gap(feeder, missed, stamps):
     found = read(feeder, table, stamps=stamps)
     assert_same(found[KWH], kw.mask(kw.index.isin(gap), kw[gap].mean()))
     assert found["v:load.671"].isna().sum() == missed
+
+
+def houses(feeder, rows, seed):
+    """Energies to the watt-hour, with appliances that run for an interval or two."""
+    random = np.random.default_rng(seed)
+    shape = rows, len(feeder.devices)
+    kw = random.lognormal(-1, 0.3, shape) + random.exponential(3, shape) * (random.random(shape) < 0.05)
+    return pd.DataFrame((kw / 4).round(3), clock(rows), [f"kwh:{name}" for name in feeder.devices])
+
+
+@pytest.mark.parametrize("rows", [96, 2000])
+@pytest.mark.parametrize("missing", [0.02, 0.3])
+def test_an_appliance_that_runs_after_a_gap_is_no_catch_up(feeder, rows, missing):
+    energy = houses(feeder, rows, 0)
+    energy = energy.mask(np.random.default_rng(1).random(energy.shape) < missing)
+    assert_same(read(feeder, energy).reindex(energy.index), 4 * energy)
+
+
+def test_one_more_count_after_a_gap_is_no_catch_up(feeder):
+    energy = pd.DataFrame({KWH: [1.0, 1, 1, 1, np.nan, 2, 1, 1]}, clock(8))
+    assert_same(read(feeder, energy), 4 * energy)
+
+
+def test_a_doubtful_catch_up_is_asked_about_and_an_option_settles_it(feeder):
+    energy = houses(feeder, 400, 0)[[KWH]]
+    energy.iloc[99:105, 0] = [0.1, np.nan, np.nan, np.nan, 1.1 * energy[KWH].max(), 0.1]
+    with pytest.warns(PydsseWarning, match="give --energy since-last"):
+        assert_same(read(feeder, energy), 4 * energy)
+    assert read(feeder, energy, energy="since-last")[KWH][100:104].tolist() == pytest.approx(
+        [energy[KWH].max()] * 4
+    )
+    steady = pd.DataFrame({KWH: [250.0] * 6 + [np.nan, 500, 250]}, clock(9))
+    assert_same(read(feeder, steady, energy="interval"), 4 * steady)
+    assert read(feeder, steady)[KWH].tolist() == pytest.approx([1000] * 9)
 
 
 def test_an_extra_reading_between_two_stamps_loses_no_energy(feeder):
@@ -153,6 +187,28 @@ def test_a_table_can_say_what_its_intervals_are(feeder, form, day):
     )
     Path("671.csv").write_text("\n".join([header, *rows]))
     assert_same(read(feeder, "671.csv", timezone="America/Chicago", day_first=False)[KWH], kw)
+
+
+def test_a_stated_interval_of_its_own_length_is_spread(feeder):
+    ends = clock(8).delete([3, 4])
+    starts = ends.insert(0, ends[0] - 15 * MINUTE)[:-1]
+    table = pd.DataFrame({"start": starts, "end": ends, KWH: [250, 260, 270, 330, 280, 290]})
+    assert read(feeder, table)[KWH].tolist() == pytest.approx([1000, 1040, 1080, 440, 440, 440, 1120, 1160])
+
+
+def test_a_duration_holds_where_the_rows_are_further_apart(feeder):
+    table = pd.DataFrame({"meter": "671", "Interval Length": 15, "kWh": 250.0}, clock(5, "h"))
+    assert read(feeder, table)[KWH].dropna().tolist() == [1000] * 5
+
+
+def test_files_that_overlap_in_other_units_continue_a_register(feeder):
+    kw = power(clock(200))
+    totals = 48_000 + (kw / 4).cumsum()
+    first = pd.DataFrame({"meter": "671", "kWh": totals[:120]})
+    second = pd.DataFrame({"meter": "671", "Wh": 1000 * totals[100:]})
+    assert_same(read(feeder, second, first)[KWH], kw[1:])
+    with pytest.raises(pydsse.InputError, match="mark their intervals differently"):
+        read(feeder, first, second.rename_axis("start"))
 
 
 REGISTERS = {
@@ -207,6 +263,16 @@ def test_a_rising_load_is_no_register_unless_the_user_says_so(feeder, energy):
     table = pd.DataFrame({KWH: energy}, clock(len(energy)))
     np.testing.assert_allclose(read(feeder, table)[KWH], 4 * np.array(energy))
     np.testing.assert_allclose(read(feeder, table, energy="total")[KWH], 4 * np.diff(energy))
+
+
+def test_a_heading_that_wrongly_says_register_is_asked_about(feeder):
+    kw = power(clock(96), noise=0.2)
+    table = pd.DataFrame({"meter": "671", "Register kWh": kw / 4})
+    with pytest.raises(pydsse.InputError, match="--energy interval"):
+        read(feeder, table)
+    assert_same(read(feeder, table, energy="interval")[KWH], kw)
+    table["Register kWh"] = 90_000 + ((kw - 1000) / 4).cumsum()
+    assert_same(read(feeder, table)[KWH], kw[1:] - 1000)
 
 
 def test_volts_are_means_beside_an_energy_or_where_the_sensors_file_says_so(feeder):

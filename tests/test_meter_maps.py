@@ -106,6 +106,12 @@ NETS = {
     "a column of quantities": pd.concat(
         [rows("611", uom="Wh del", value=1e3 * SHAPE), rows("611", uom="kWh rec", value=4.0)]
     ),
+    "letters": pd.concat(
+        [rows("611", **{"Flow Direction": way, "kWh": kwh}) for way, kwh in (("D", SHAPE), ("R", 4.0))]
+    ),
+    "words under any heading": pd.concat(
+        [rows("611", kind="Consumption", kwh=SHAPE), rows("611", kind="Surplus Generation", kwh=4.0)]
+    ),
     "no export": rows("611", kwh_del=SHAPE - 4, kwh_rec=np.nan),
     "two registers": rows(
         "611",
@@ -129,6 +135,37 @@ def test_two_directions_that_are_mapped_to_one_channel_make_its_net(feeder):
         rows("7.0", kwh_del=SHAPE, kwh_rec=4.0).rename(columns={"Premise": "id"}), feeder, sensors
     )
     np.testing.assert_allclose(found.values[:, 0], 4 * (SHAPE - 4))
+
+
+def test_an_option_says_which_channel_is_received(feeder):
+    table = pd.concat([rows("611", channel=1, Wh=1000 * SHAPE), rows("611", channel=2, Wh=4000.0)])
+    table = table.rename(columns={"Wh": "value"}).assign(uom="Wh")
+    with pytest.raises(InputError, match="--as '1 wh=kwh' or --as '1 wh=kwh received'"):
+        read_readings(table, feeder)
+    found = read_readings(table, feeder, layout=Layout({"1 wh": "kwh", "2 wh": "kwh received"}))
+    np.testing.assert_allclose(found.values[:, 0], 4 * (SHAPE - 4))
+
+
+def test_a_meter_whose_zeros_a_spreadsheet_dropped_is_found(feeder):
+    table = pd.concat([rows("417", kw=5.0), rows("0418", kw=6.0), rows("418", kw=7.0)])
+    found = read_readings(table, feeder, mapping(**{"00417": "611", "0418": "645", "418": "646"}))
+    assert found.to_frame().iloc[0].to_dict() == {"p:load.611": 5, "p:load.645": 6, "p:load.646": 7}
+
+
+def test_a_register_beside_its_intervals_is_left_out(feeder):
+    table = rows("611", **{"Register kWh": 5000 + SHAPE.cumsum(), "kWh": SHAPE})
+    with pytest.warns(PydsseWarning, match="left out .1.: 'register kwh'"):
+        np.testing.assert_allclose(read_readings(table, feeder).values[:, 0], 4 * SHAPE)
+
+
+def test_a_unit_of_another_quantity_is_refused():
+    with pytest.raises(InputError, match="w is not a unit of kwh"):
+        Layout(units={"kwh": "W"})
+
+
+def test_a_comma_in_a_ratio_is_not_guessed():
+    with pytest.raises(InputError, match="decimals or thousands"):
+        Layout(pt_ratio="7,200:120")
 
 
 def test_a_few_unknown_meters_are_counted_and_many_are_refused(feeder):

@@ -16,7 +16,7 @@ import pytest
 
 import pydsse
 from pydsse import InputError, Layout, PydsseWarning
-from pydsse.tables import by_meter
+from pydsse.tables import gathering
 from pydsse.tables.formats import delimited, sheets
 from pydsse.tables.reader import read_readings
 
@@ -187,7 +187,7 @@ def test_an_infinity_in_a_frame_is_refused(feeder):
             Layout(duplicates="mean"),
         ),
         ('time,p:load.671\n2024-03-14,"1,155"\n', "--decimal", Layout(decimal=".")),
-        (CLEAN.replace("time", "when"), "--time-column", Layout(time_column="When")),
+        (CLEAN.replace("time", "when"), "--time-column when", Layout(time_column="When")),
         (CLEAN.replace("v:675.1", "v:999.1"), "--as v:999.1=ignore", Layout({"v:999.1": "ignore"})),
         (
             "meter,time,kw,multiplier\n671,2024-03-14,5,80\n",
@@ -195,6 +195,11 @@ def test_an_infinity_in_a_frame_is_refused(feeder):
             Layout({"multiplier": "ignore"}),
         ),
         ("time,671\n2024-03-14,5\n", "--as readings=p", Layout({"readings": "p"})),
+        (
+            "meter,time,Bezug [kW],status\n671,2024-03-14,5,ok\n",
+            r"--as 'bezug \[kw\]=p'",
+            Layout({"bezug [kw]": "p"}),
+        ),
         ("time,kW\n2024-03-14,5\n", "--meter readings=load.671", Layout(meters={"readings": "671"})),
         ("time,p:load.671\n2024-03-14,990\n2024-03-15,1.288\n", "--decimal", Layout(decimal=",")),
         ("time;v:675.1\n2024-03-14;2.380\n", "--decimal", Layout(decimal=",")),
@@ -317,6 +322,16 @@ def test_flags_drop_their_readings(feeder, dropped, kept, recwarn):
     assert len(recwarn) == (2 if dropped is None else not all(kept))
 
 
+@pytest.mark.parametrize(
+    ("heading", "good", "bad"),
+    [("Is Estimated", "N", "Y"), ("ESTIMATED_ACTUAL", "A", "E"), ("VEE Status", "OK", "Failed")],
+)
+def test_other_ways_to_flag_a_row(feeder, heading, good, bad):
+    table = pd.DataFrame({"meter": "671", "kw": 5.0, heading: [good, bad, good]}, TIME)
+    with pytest.warns(PydsseWarning, match="flagged"):
+        assert read_readings(table, feeder).counts == 2
+
+
 def test_open_and_closed_are_readings_only_of_a_switch(feeder):
     text = "time,tag,value\n2024-03-14,status:capacitor.cap1,CLOSED\n2024-03-14,Cap 2,off\n2024-03-14,p:load.671,Off\n"
     sensors = pd.DataFrame({"channel": ["status:capacitor.cap2"], "meter": "Cap 2"})
@@ -402,6 +417,9 @@ def test_a_header_that_says_utc_is_believed(feeder):
         ("2024-03-10", [1, 2, *range(4, 25)]),
         ("2024-11-03", [1, 2, *range(2, 25)]),
         ("2024-03-10", [1, *range(3, 25)]),
+        ("2024-03-10", range(1, 24)),
+        ("2024-11-03", range(1, 26)),
+        ("2024-11-03", ["HE01", "HE02", "HE02X", "HE03"]),
     ],
 )
 def test_hour_ending_stamps_across_clock_changes(feeder, day, hours):
@@ -458,7 +476,7 @@ def test_the_numbers_of_a_workbook_are_never_in_doubt(feeder):
 def test_a_table_in_many_batches_reads_as_pandas_pivots_it(feeder, monkeypatch, kind, order):
     monkeypatch.setattr(sheets, "BATCH_ROWS", 700)
     monkeypatch.setattr(delimited, "PIECE_BYTES", 20_000)
-    monkeypatch.setattr(by_meter, "METERS_TOGETHER", 4)
+    monkeypatch.setattr(gathering, "METERS_TOGETHER", 4)
     random = np.random.default_rng(0)
     time = pd.date_range("2024-03-11", periods=250, freq="15min")
     table = pd.MultiIndex.from_product([time, feeder.devices], names=["time", "meter"]).to_frame(index=False)

@@ -158,6 +158,16 @@ def test_a_nem12_day_that_is_cut_short_is_refused(feeder):
         read_readings("nem12.csv", feeder, layout=Layout(meters={"NMI0000001": "611"}))
 
 
+def test_a_nem12_day_with_too_many_readings_or_a_damaged_one(feeder):
+    layout = Layout(meters={"NMI0000001": "611"})
+    Path("nem12.csv").write_text(nem12(("E1", "kWh", [5] * 96, "A")))
+    with pytest.raises(InputError, match=r"more readings .* E1 20240314"):
+        read_readings("nem12.csv", feeder, layout=layout)
+    Path("nem12.csv").write_text(nem12(("E1", "kWh", [5] * 47 + ["5x"], "A")))
+    with pytest.warns(PydsseWarning, match=r"no numbers are gaps \(1\)"):
+        assert read_readings("nem12.csv", feeder, layout=layout).counts == 47
+
+
 CIRCUIT = """new circuit.c basekv=12.47 bus1=a
 new line.trunk bus1=a bus2=b length=2 units=km
 new line.spur bus1=b.3.2 bus2=c.3.2 phases=2 length=1 units=km

@@ -2,7 +2,7 @@
 
 import datetime
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import Findings
-from pydsse.tables.gathering import gather
+from pydsse.tables.gathering import Gathered
 from pydsse.tables.layout import Layout
 from pydsse.tables.names import headings
 from pydsse.tables.names.columns import find_columns
@@ -33,9 +33,7 @@ class Block:
     zone: datetime.tzinfo | None
     lengths: np.ndarray | None = None  # of the intervals that end at the stamps, where the table states them
     says_start: bool = False  # the stamps begin their intervals
-    local: datetime.tzinfo | None = (
-        None  # the offset that the stamps were written with, where the zone is UTC
-    )
+    local: datetime.tzinfo | None = None  # the stamps' own offset, where the zone is UTC
 
 
 def is_heading(name: str, layout: Layout) -> bool:
@@ -44,12 +42,13 @@ def is_heading(name: str, layout: Layout) -> bool:
     return bool(headings.CHANNEL.match(name) or headings.TIME.fullmatch(name))
 
 
-def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) -> list[Block]:
+def read_blocks(table: Table, namer: Namer, findings: Findings) -> list[Block]:
     """Problems go to `findings` or, where the table cannot be read further, are raised as InputError."""
-    columns = find_columns(table, namer, layout)
-    rows, stamp_cells, has_states = gather(table, columns, layout, findings)
+    layout = namer.layout
+    columns = find_columns(table, namer)
+    rows = Gathered(table, columns, layout, findings)
     named = named_streams(table, columns, list(rows.keys), namer, findings)
-    stamps = Stamps(stamp_cells, columns.time, layout, findings)
+    stamps = Stamps(rows.stamps, columns.time, layout, findings)
     if findings.is_refused:
         return []
     blocks = []
@@ -62,16 +61,16 @@ def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) 
             raise InputError(f"{table.label}: {error}") from None
         says_start = stamps.says_start and lengths is None
         if lengths is not None or (says_start and (layout.stamps or any(each.is_energy for each in streams))):
-            streams = [replace(stream, is_mean=stream.of != "state") for stream in streams]
+            streams = [stream._replace(says_mean=stream.of != "state") for stream in streams]
         blocks.append(
             Block(table.label, streams, time, values, stamps.zone, lengths, says_start, stamps.local)
         )
 
-    for streams, (codes, values) in zip(named, rows.drained(), strict=True):
+    for streams, (codes, values) in zip(named, rows.by_key(), strict=True):
         if not streams:
             continue
         values = values if len(streams) == values.shape[1] else values[:, list(streams)]
-        if has_states:
+        if rows.has_states:
             _read_states(list(streams.values()), values, table.label, findings)
         marked = with_mean_volts(list(streams.values()), values)
         if len(codes) <= _FEW_ROWS:
@@ -100,15 +99,15 @@ def _read_states(streams: list[Stream], values: np.ndarray, label: str, findings
 def with_mean_volts(streams: list[Stream], values: np.ndarray) -> list[Stream]:
     """A voltage that stands in the same rows as an energy is a mean, like that energy."""
     energies = [k for k, stream in enumerate(streams) if stream.is_energy]
+    if not energies:
+        return list(streams)
     volts = [k for k, stream in enumerate(streams) if stream.quantity == "v"]
-    if not (energies and volts):
-        return streams
     has_energy = np.zeros(len(values), bool)
-    for k in energies:
+    for k in energies if volts else []:
         has_energy |= ~np.isnan(values[:, k])
     streams = list(streams)
     for k in volts:
         present = ~np.isnan(values[:, k])
         if 2 * np.count_nonzero(present & has_energy) > np.count_nonzero(present):
-            streams[k] = replace(streams[k], is_mean=True)
+            streams[k] = streams[k]._replace(says_mean=True)
     return streams

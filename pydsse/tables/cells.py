@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import TypeAlias
 from xml.etree.ElementTree import ParseError
@@ -28,6 +28,7 @@ from pydsse.tables.formats.sheets import FLOAT, NameTest, Sheet, from_frame, fro
 from pydsse.tables.formats.workbooks import from_workbook
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
 from pydsse.tables.names.headings import meaning
+from pydsse.tables.names.places import KEPT
 
 Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame
 _BLANKS = ["", "-", "--", "---", "na", "n/a", "#n/a", "nan", "null", "none", "nat", "<na>", "\\n"]
@@ -56,11 +57,20 @@ class Cells:
     def text(self, name: str) -> pa.ChunkedArray:
         return self.columns[name].cast(pa.string())
 
-    def filtered(self, kept: np.ndarray) -> "Cells":
-        mask = pa.array(kept)
-        return Cells(
-            self.label, {name: each.filter(mask) for name, each in self.columns.items()}, self.rows[kept]
-        )
+    def taken(self, rows: np.ndarray, names: Sequence[str] = ()) -> "Cells":
+        """Some rows, by position, of the named columns or else of all."""
+        columns = {name: self.columns[name].take(rows) for name in names or self.columns}
+        return Cells(self.label, columns, self.rows[rows])
+
+    @staticmethod
+    def joined(parts: Sequence["Cells"]) -> "Cells":
+        columns = {name: _joined([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return Cells(parts[0].label, columns, np.concatenate([part.rows for part in parts]))
+
+
+def _joined(parts: list[pa.ChunkedArray]) -> pa.ChunkedArray:
+    plain = [part.cast(part.type.value_type) if pa.types.is_dictionary(part.type) else part for part in parts]
+    return pa.chunked_array([chunk for part in plain for chunk in part.chunks], plain[0].type)
 
 
 class Table:
@@ -72,8 +82,7 @@ class Table:
         self.stem = stem
         self.sheet = sheet
         self._position: dict[str, int] = {}
-        for k, written in enumerate(sheet.headings):
-            name = normalised(written)
+        for k, name in enumerate(_names(tuple(map(str, sheet.headings)))):
             if not name and not any(cell.strip() for cell in sheet.sample(k)):
                 continue
             name = name or ("index" if k == 0 else f"column {k + 1}")
@@ -118,7 +127,7 @@ class Table:
                 cells = self._without_headers(Cells(self.label, tidy, rows))
                 if all(column.null_count for column in cells.columns.values()):
                     filled = reduce(pc.or_, (column.is_valid() for column in cells.columns.values()))
-                    cells = cells.filtered(filled.to_numpy())
+                    cells = cells.taken(np.flatnonzero(filled))
                 if len(cells.rows):
                     yield cells
 
@@ -128,23 +137,26 @@ class Table:
         if not all(is_text(kind) or pa.types.is_dictionary(kind) for kind in kinds):
             return cells
         for header in filter(None, ({name: name for name in self.names}, self._second_header)):
-            rows = np.arange(len(cells.rows))
-            # A named column comes first, since a blank heading also matches every blank cell.
-            for name in sorted(cells.columns, key=lambda name: not header[name]):
-                column = (
-                    cells.columns[name].take(rows) if len(rows) < len(cells.rows) else cells.columns[name]
+            named = max(cells.columns, key=lambda name: header[name] not in _BLANKS)
+            codes, first = distinct([cells.columns[named]])
+            texts = cells.columns[named].take(first).to_pylist()
+            is_header = np.array([_is_same(text, header[named]) for text in texts], bool)[codes]
+            for row in np.flatnonzero(is_header):
+                is_header[row] = all(
+                    _is_same(each[row].as_py(), header[n]) for n, each in cells.columns.items()
                 )
-                codes, first = distinct([column])
-                texts = column.take(first).to_pylist()
-                same = np.array(
-                    [normalised(text or "").lstrip("\ufeff") == header[name] for text in texts], bool
-                )
-                rows = rows[same[codes] | (header[name] in _BLANKS and column.is_null().to_numpy())]
-                if not len(rows):
-                    break
-            else:
-                cells = cells.filtered(~np.isin(np.arange(len(cells.rows)), rows))
+            if is_header.any():
+                cells = cells.taken(np.flatnonzero(~is_header))
         return cells
+
+
+@lru_cache(KEPT)
+def _names(headings: tuple[str, ...]) -> list[str]:
+    return list(map(normalised, headings))
+
+
+def _is_same(cell: str | None, heading: str) -> bool:
+    return heading in _BLANKS if cell is None else normalised(cell).lstrip("\ufeff") == heading
 
 
 def coded(columns: Sequence[pa.ChunkedArray]) -> tuple[np.ndarray, int]:
@@ -201,7 +213,7 @@ def open_table(source: Source, what: str, is_heading: NameTest, layout: Layout, 
         with _refusing_damage(f"the {what} table", stem):
             return Table(f"the {what} table", stem, from_frame(source))
     path = existing_file(source, what)
-    encodings = layout.by_name("encoding")
+    encodings = layout.by_name["encoding"]
     encoding = encodings.get(stem) or (encodings.get("") if what == "readings" else None) or "utf-8"
     with _refusing_damage(str(path), stem):
         return Table(str(path), stem, _sheet(path, encoding, is_heading, layout, findings))
@@ -230,11 +242,12 @@ def read_cells(source: Source, what: str, is_heading: NameTest, layout: Layout =
     parts = list(table.batches(table.names))
     findings.raise_problems()
     findings.give_notes()
-    columns = {
-        name: pa.chunked_array([chunk for part in parts for chunk in part.text(name).chunks], pa.string())
-        for name in table.names
-    }
-    return Cells(table.label, columns, np.concatenate([np.zeros(0, int), *(part.rows for part in parts)]))
+    if not parts:
+        return Cells(
+            table.label, dict.fromkeys(table.names, pa.chunked_array([], pa.string())), np.zeros(0, int)
+        )
+    cells = Cells.joined(parts)
+    return Cells(table.label, {name: cells.text(name) for name in table.names}, cells.rows)
 
 
 @contextmanager

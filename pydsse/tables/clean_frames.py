@@ -1,6 +1,5 @@
 """DataFrames that hold nothing but numbers, read with no work by column. A stream of snapshots comes this way."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,61 +7,30 @@ import numpy as np
 import pandas as pd
 
 from pydsse import limits
-from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import normalised
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 from pydsse.tables.blocks import Block, with_mean_volts
 from pydsse.tables.cells import Source
-from pydsse.tables.layout import Layout
 from pydsse.tables.names.headings import START
 from pydsse.tables.names.naming import Namer, Origin
 from pydsse.tables.names.places import KEPT, ByValue, channels_of
-from pydsse.tables.names.settings import energy_hours
-from pydsse.tables.names.streams import Stream
-from pydsse.tables.sensor_file import SensorFile
-from pydsse.tables.timing.intervals import Timing
+from pydsse.tables.names.streams import Stream, sensors_of
 
 _LABEL = "the readings table"
 _STEM = "readings"
 
 
-@dataclass(frozen=True)
-class _Header:
-    namer: Namer
+class _Header(NamedTuple):
     streams: list[Stream]
     has_means: bool
     sensors: Sensors | None = None  # None where the stamps are needed to understand the readings
     scale: np.ndarray | None = None
 
 
-class CleanFrame(NamedTuple):
-    header: _Header
-    time: pd.DatetimeIndex
-    values: np.ndarray
-
-    def as_readings(self) -> Readings | None:
-        """One row, or evenly spaced snapshots, are their own steps. None for any other."""
-        header = self.header
-        if header.sensors is None:
-            return None
-        if len(self.time) > 1:
-            apart = np.diff(self.time.asi8)
-            if header.has_means or apart[0] <= 0 or (apart != apart[0]).any():
-                return None
-            limits.require(len(self.time), limits.STEPS, "time stamps")
-        values = self.values if header.scale is None else self.values * header.scale
-        return Readings.of_snapshots(self.time, values, header.sensors)
-
-    def as_block(self) -> Block:
-        streams = with_mean_volts(self.header.streams, self.values)
-        return Block(_LABEL, streams, self.time.asi8, self.values, self.time.tz)
-
-
-def clean_frame(
-    source: Source, feeder: Feeder, listed: SensorFile, layout: Layout, known: Sensors | None
-) -> CleanFrame | None:
-    """None for a file, and for a frame that needs any tidying."""
+def clean_frame(source: Source, namer: Namer) -> Readings | Block | None:
+    """One row, or evenly spaced snapshots, are their own steps. None for a file, or a frame that needs tidying."""
+    layout = namer.layout
     if not isinstance(source, pd.DataFrame) or layout.time_column or layout.meter_column or layout.stamps:
         return None
     frame = source
@@ -76,49 +44,56 @@ def clean_frame(
     if (layout.timezone and time.tz is None) or frame.iloc[:0].to_numpy().dtype.kind not in "fiu":
         return None
     limits.require(frame.shape[1], limits.CHANNELS, "channels")
-    header = _header(ByValue(frame.columns), feeder, listed, layout, known)
+    header = _header(ByValue(frame.columns), namer)
     values = frame.to_numpy(np.float64)
     if header is None or np.isinf(values).any():
         return None
     if layout.timezone:
         time = time.tz_convert(layout.zone())
-    return CleanFrame(header, time if time.unit == "us" else time.as_unit("us"), values)
+    if time.unit != "us":
+        time = time.as_unit("us")
+    if header.sensors is None or (len(time) > 1 and (header.has_means or not _is_even(time))):
+        return Block(_LABEL, with_mean_volts(header.streams, values), time.asi8, values, time.tz)
+    limits.require(len(time), limits.STEPS, "time stamps")
+    return Readings.of_snapshots(
+        time, values if header.scale is None else values * header.scale, header.sensors
+    )
+
+
+def _is_even(time: pd.DatetimeIndex) -> bool:
+    apart = np.diff(time.asi8)
+    return bool(apart[0] > 0 and (apart == apart[0]).all())
 
 
 @lru_cache(KEPT)
-def _header(
-    columns: ByValue, feeder: Feeder, listed: SensorFile, layout: Layout, known: Sensors | None
-) -> _Header | None:
+def _header(columns: ByValue, namer: Namer) -> _Header | None:
     """None unless every column is a stream of its own."""
-    namer = Namer(feeder, listed, layout)
     streams = []
     for name in map(normalised, columns.table.tolist()):
         found = None if namer.ignores(name) else namer.stream(Origin(_STEM, name))
         if not isinstance(found, Stream):
             return None
         streams.append(found)
-    if len(set(streams)) < len(streams) or namer.ignores(_STEM):
+    if len({stream.identity for stream in streams}) < len(streams) or namer.ignores(_STEM):
         return None
     namer.require_names_used([_STEM])
     streams = namer.in_volts(streams)
-    channels = channels_of(feeder, tuple(dict.fromkeys(stream.channel for stream in streams)), _LABEL)
-    intervals = _known_intervals(streams, Timing.of(channels, namer.settings, known, totals=set()))
-    has_means = any(intervals) or any(stream.is_energy for stream in streams)
-    needs_stamps = any(
-        stream != Stream(stream.channel) or stream.is_total or (stream.is_energy and not interval)
-        for stream, interval in zip(streams, intervals, strict=True)
+    has_means = any(stream.is_mean for stream in streams)
+    if namer.layout.every or any(map(_needs_stamps, streams)):
+        return _Header(streams, has_means)
+    of_energy = {stream.place: stream.known_interval for stream in streams if stream.is_energy}
+    intervals = [
+        each.known_interval or (of_energy.get(each.place, 0) if each.is_mean else 0)
+        for each in with_mean_volts(streams, np.zeros((1, len(streams))))
+    ]
+    channels = channels_of(namer.feeder, tuple(stream.channel for stream in streams), _LABEL)
+    scale = np.array(
+        [each.scale * each.per_hour(length) for each, length in zip(streams, intervals, strict=True)]
     )
-    if needs_stamps or layout.every or layout.energy == "total":
-        return _Header(namer, streams, has_means)
-    sensors = namer.settings.sensors(channels, intervals, known)
-    scale = np.array([stream.scale for stream in streams]) / energy_hours(sensors)
-    return _Header(namer, streams, has_means, sensors, scale if (scale != 1).any() else None)
+    sensors = sensors_of(channels, streams, intervals, namer.known)
+    return _Header(streams, has_means, sensors, scale if (scale != 1).any() else None)
 
 
-def _known_intervals(streams: list[Stream], timing: Timing) -> list[int]:
-    """Of a lone row. 0 for a snapshot, and where the interval is unknown."""
-    kinds = [timing.kind(stream) for stream in with_mean_volts(streams, np.zeros((1, len(streams))))]
-    means = [(stream, kind) for stream, kind in zip(streams, kinds, strict=True) if kind]
-    of_energy = {stream.place: kind.stated or kind.remembered for stream, kind in means if stream.is_energy}
-    own = {stream: kind.stated or kind.remembered or of_energy.get(stream.place, 0) for stream, kind in means}
-    return [own.get(stream, 0) for stream in streams]
+def _needs_stamps(stream: Stream) -> bool:
+    is_term = stream.meter or stream.direction or stream.element
+    return bool(is_term or stream.energy == "total" or (stream.is_energy and not stream.known_interval))

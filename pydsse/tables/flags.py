@@ -1,49 +1,38 @@
 """Quality flags: the readings that they mark as not measured become gaps."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
-import pyarrow as pa
 
 from pydsse.metering.channels import normalised
 from pydsse.tables.cells import Cells, distinct
 from pydsse.tables.findings import Findings
-from pydsse.tables.layout import Layout
 
 _BAD = re.compile(
     r"^e$|\b(bad|est|estimated?|interpolated|substituted?|edited|manual|invalid|missing|questionable|suspect|uncertain|stale|error|fail\w*)\b"
 )
-_GOOD = ("", "a", "act", "actual", "good", "ok", "valid", "validated", "measured", "normal", "raw")
+_GOOD = ("", "a", "act", "actual", "active", "good", "ok", "valid", "validated", "measured", "normal", "raw")
+_ESTIMATED = {  # in a column of that name
+    **dict.fromkeys(("y", "yes", "true", "1"), "estimated"),
+    **dict.fromkeys(("n", "no", "false", "0"), "actual"),
+}
 
 
-class Flags:
-    def __init__(self, columns: dict[str, list[str]], layout: Layout, findings: Findings) -> None:
-        """`columns` are those of flags, each with the columns of readings that it is about."""
-        self._columns = columns
-        self._findings = findings
-        given = layout.drop_flags.split(",") if isinstance(layout.drop_flags, str) else layout.drop_flags
-        self._dropped = None if given is None else set(map(normalised, given)) - {""}
-
-    def drop(self, cells: Cells, values: dict[str, np.ndarray]) -> None:
-        """Replaces the columns of `values` that have flagged readings."""
-        for name, about in self._columns.items():
-            codes, first = distinct([cells.columns[name]])
-            flags = [
-                normalised(flag or "")
-                for flag in cells.columns[name].take(first).cast(pa.string()).to_pylist()
-            ]
-            is_bad = np.array([self._is_bad(flag) for flag in flags])
-            for flag, bad, count in zip(flags, is_bad, np.bincount(codes), strict=True):
-                if bad:
-                    self._findings.count(f"{cells.label}: flagged rows are left out", flag, count)
-                elif self._dropped is None and flag not in _GOOD:
-                    advice = "--drop-flags names those to leave out"
-                    self._findings.count(
-                        f"{cells.label}: rows with unknown flags are kept", flag, count, advice
-                    )
-            if is_bad.any():
-                flagged = is_bad.take(codes)
-                values.update({column: np.where(flagged, np.nan, values[column]) for column in about})
-
-    def _is_bad(self, flag: str) -> bool:
-        return bool(_BAD.search(flag.replace("_", " "))) if self._dropped is None else flag in self._dropped
+def flagged(cells: Cells, name: str, stated: Sequence[str] | str | None, findings: Findings) -> np.ndarray:
+    """The rows whose flag in that column is one of those `stated`, or by default says that they are bad."""
+    dropped = set(map(normalised, stated.split(",") if isinstance(stated, str) else stated or ())) - {""}
+    codes, first = distinct([cells.columns[name]])
+    flags = [normalised(flag or "") for flag in cells.taken(first, [name]).text(name).to_pylist()]
+    if "estimated" in name:
+        flags = [_ESTIMATED.get(flag, flag) for flag in flags]
+    is_bad = [
+        bool(_BAD.search(flag.replace("_", " "))) if stated is None else flag in dropped for flag in flags
+    ]
+    for flag, bad, count in zip(flags, is_bad, np.bincount(codes), strict=True):
+        if bad:
+            findings.count(f"{cells.label}: flagged rows are left out", flag, count)
+        elif stated is None and flag not in _GOOD:
+            advice = "--drop-flags names those to leave out"
+            findings.count(f"{cells.label}: rows with unknown flags are kept", flag, count, advice)
+    return np.take(is_bad, codes)

@@ -5,6 +5,7 @@ import re
 import zoneinfo
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -12,10 +13,11 @@ import pandas as pd
 from pydsse.errors import InputError
 from pydsse.metering.channels import normalised
 from pydsse.metering.quantities import QUANTITIES
-from pydsse.tables.names.headings import UNITS
+from pydsse.tables.names.headings import UNITS, measures
 
 # One value for everything, or values by the name of a file, a column, a meter, a channel or a quantity.
 Scoped: TypeAlias = Mapping[str, str | float] | str | float | None
+Sigma: TypeAlias = tuple[float, float]  # in the channel's unit, and as a share of the reading
 
 
 def microseconds(interval: object) -> int:
@@ -29,13 +31,17 @@ def microseconds(interval: object) -> int:
     return length // pd.Timedelta(1, "us")
 
 
+def _with_point(value: object) -> str:
+    if re.search(r"(?<![\d.])[1-9]\d{0,2},\d{3}(?!\d)", str(value)):
+        raise InputError(f"the comma in {value!r} could mark decimals or thousands; write it without")
+    return str(value).strip().replace(",", ".")
+
+
 def ratio(value: object) -> float:
     """Of an instrument transformer, written as 80, 400:5 or 400/5."""
+    primary, *secondary = re.split("[:/]", _with_point(value), maxsplit=1)
     try:
-        primary, *secondary = (
-            float(part) for part in re.split("[:/]", str(value).replace(",", "."), maxsplit=1)
-        )
-        found = primary / secondary[0] if secondary else primary
+        found = float(primary) / float(secondary[0] if secondary else 1)
     except (ValueError, ZeroDivisionError):
         found = 0
     if not 0 < found < float("inf"):
@@ -49,18 +55,19 @@ def unit(value: object) -> str:
     return normalised(value)
 
 
-def _sigma(value: object) -> tuple[float, float]:
-    """In the channel's unit, and as a share of the reading."""
-    text = str(value).strip().replace(",", ".")
+def _sigma(value: object) -> Sigma:
+    text = _with_point(value)
     if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)? ?%?", text):
         raise InputError(f"{value!r} is not a sigma, such as 0.5% or 2.4")
     return (0, float(text[:-1]) / 100) if text.endswith("%") else (float(text), 0)
 
 
-def _quantity(value: object) -> str:
-    if normalised(value) not in (*QUANTITIES, "ignore"):
+def _quantity(value: object) -> tuple[str, str]:
+    """And its direction, as in "kwh received"."""
+    quantity, _, direction = normalised(value).partition(" ")
+    if quantity not in (*QUANTITIES, "ignore") or direction not in ("", "delivered", "received"):
         raise InputError(f"{value!r} is not a quantity; use one of {', '.join(QUANTITIES)} or ignore")
-    return normalised(value)
+    return quantity, direction
 
 
 def _encoding(value: object) -> str:
@@ -86,7 +93,7 @@ _CHOICES = {
     "duplicates": ("refuse", "first", "last", "mean"),
     "decimal": (None, ".", ","),
     "stamps": (None, "start", "end"),
-    "energy": (None, "interval", "total"),
+    "energy": (None, "interval", "since-last", "total"),
 }
 
 
@@ -134,19 +141,28 @@ class Layout:
         for name in _SCOPED:
             if isinstance(given := getattr(self, name), Mapping):  # a copy, since a layout is a cache's key
                 object.__setattr__(self, name, dict(given) if given or name == "quantities" else None)
-            if given:
-                self.by_name(name)
+        for name, stated in self.by_name["units"].items():  # which also refuses any other bad value
+            if name.partition(":")[0] in QUANTITIES and not measures(stated, name):
+                raise InputError(f"{stated} is not a unit of {name}")
 
     def __hash__(self) -> int:
         return hash((self.timezone, self.every))
 
-    def by_name(self, option: str) -> dict[str, Any]:
-        """A scoped option's parsed values, with the one for everything under the empty name."""
-        given = getattr(self, option)
-        if given is None:
-            return {}
-        named = given if isinstance(given, Mapping) else {"": given}
-        return {normalised(name): _SCOPED[option](value) for name, value in named.items()}
+    @cached_property
+    def by_name(self) -> dict[str, dict[str, Any]]:
+        """Each scoped option's parsed values, with the one for everything under the empty name."""
+        parsed = {}
+        for option, parse in _SCOPED.items():
+            given = getattr(self, option)
+            named = given if isinstance(given, Mapping) else {} if given is None else {"": given}
+            parsed[option] = {normalised(name): parse(value) for name, value in named.items()}
+        return parsed
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """Of the files, columns, meters and quantities whose readings an option is about."""
+        options = _SCOPED.keys() - {"meters", "encoding"}
+        return frozenset(name for option in options for name in self.by_name[option])
 
     def zone(self) -> zoneinfo.ZoneInfo | None:
         try:

@@ -1,7 +1,7 @@
 """Turns columns of cells into numbers, with one decimal mark for the whole table."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -28,18 +28,13 @@ def _pattern(mark: str, fraction: str = "?") -> str:
     return rf"^[-+{_MINUS}]?(\d*|[1-9]\d{{0,2}}([{groups}]\d{{3}})+)([{mark}]\d*){fraction}([eE][-+]?\d+)?$"
 
 
-def _proof(mark: str) -> str:
-    """Apart from _EITHER, a cell of this form is a number only with that decimal mark."""
-    other = "." if mark == "," else ","
-    return rf"{_pattern(mark, fraction='')}|^[-+]?[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}$"
-
-
-def proven_mark(cells: Iterable[str]) -> str | None:
-    proofs = {mark: re.compile(_proof(mark)) for mark in ",."}
-    for cell in cells:
-        for mark, proof in proofs.items():
-            if proof.match(cell) and re.search(r"\d", cell) and not re.match(_EITHER, cell):
-                return mark
+def proven_mark(cells: pa.Array) -> str | None:
+    """The decimal mark, if some cell is a number only with that one."""
+    is_plain = pc.and_not(pc.match_substring_regex(cells, r"\d"), pc.match_substring_regex(cells, _EITHER))
+    for mark, other in (",.", ".,"):
+        proof = rf"{_pattern(mark, fraction='')}|^[-+]?[1-9]\d{{0,2}}([{other}]\d{{3}}){{2,}}$"
+        if _has(cells.filter(is_plain), proof):
+            return mark
     return None
 
 
@@ -55,46 +50,40 @@ class Numbers:
         self._findings = findings
         self._allows_words = allows_words
 
-    def columns(self, cells: Cells, names: Sequence[str]) -> list[np.ndarray]:
-        """With NaN for a blank cell or a status word. Until it is known whose they are, closed is +∞ and open −∞."""
+    def columns(self, cells: Cells, names: Sequence[str]) -> np.ndarray:
+        """(names, rows), with NaN for a blank cell or a status word. Until its meter is known, closed is +∞ and open −∞."""
         texts = {name: cells.text(name) for name in names if not _is_numeric(cells.columns[name].type)}
         mark = (self._decimal or self._mark(cells, texts)) if texts else "."
-        found = []
-        for name in names:
+        table = np.empty((len(names), len(cells.rows)))
+        is_plain = np.ones(len(names), bool)
+        for k, name in enumerate(names):
             column = texts.get(name, cells.columns[name])
             values = None if name in texts and mark == "," else _cast(column)
-            if values is None:
-                values = self._converted(cells, name, column, mark)
-            elif np.isinf(values).any():
-                rows = cells.rows[np.isinf(values)][:MOST_LISTED]
-                self._findings.refuse(
-                    f"{cells.label}: column {name} holds an infinity", (f"row {k}" for k in rows)
-                )
-            found.append(values)
-        return found
+            is_plain[k] = values is not None
+            table[k] = self._converted(cells, name, column, mark) if values is None else values
+        for k in np.flatnonzero(is_plain & np.isinf(table).any(axis=1)).tolist():
+            rows = (f"row {row}" for row in cells.rows[np.isinf(table[k])][:MOST_LISTED])
+            self._findings.refuse(f"{cells.label}: column {names[k]} holds an infinity", rows)
+        return table
 
     def _mark(self, cells: Cells, texts: dict[str, pa.ChunkedArray]) -> str:
-        written = pc.unique(
-            pa.chunked_array([chunk for column in texts.values() for chunk in column.chunks], pa.string())
-        )
-        is_either = pc.match_substring_regex(written, _EITHER)
-        plain = written.filter(pc.and_not(pc.match_substring_regex(written, r"\d"), is_either))
-        for mark in ",.":
-            if pc.any(pc.match_substring_regex(plain, _proof(mark))).as_py():
-                self._decimal = mark
-                return mark
-        marks = [mark for mark in ",." if pc.any(pc.match_substring(written.filter(is_either), mark)).as_py()]
+        chunks = [chunk for column in texts.values() for chunk in column.chunks]
+        written = pc.unique(pa.chunked_array(chunks, pa.string()))
+        self._decimal = proven_mark(written)
+        either = written.filter(pc.match_substring_regex(written, _EITHER))
+        if self._decimal or not len(either):
+            return self._decimal or "."
+        marks = [mark for mark in ",." if _has(either, f"[{mark}]")]
         # Beside 990, a column's 1.288 is no less likely to be over a thousand than to be small.
-        if marks and (marks != [self._usual_mark] or _has_hundreds(plain)):
-            for name, column in texts.items():
-                row = pc.index(pc.match_substring_regex(column, _EITHER), True).as_py()
-                if row >= 0 and (column[row].as_py()[-4] != self._usual_mark or _has_hundreds(column)):
-                    self._findings.refuse(
-                        f"{cells.label}: a point or a comma could mark decimals or thousands",
-                        [f"{column[row].as_py()!r} in column {name}, row {cells.rows[row]}"],
-                        "give --decimal , or --decimal .",
-                    )
-        return marks[0] if marks else "."
+        for name, column in texts.items() if marks != [self._usual_mark] or _has(written, _HUNDREDS) else ():
+            row = pc.index(pc.match_substring_regex(column, _EITHER), True).as_py()
+            if row >= 0 and (column[row].as_py()[-4] != self._usual_mark or _has(column, _HUNDREDS)):
+                self._findings.refuse(
+                    f"{cells.label}: a point or a comma could mark decimals or thousands",
+                    [f"{column[row].as_py()!r} in column {name}, row {cells.rows[row]}"],
+                    "give --decimal , or --decimal .",
+                )
+        return marks[0]
 
     def _converted(self, cells: Cells, name: str, column: pa.ChunkedArray, mark: str) -> np.ndarray:
         # The patterns are slow, and readings repeat.
@@ -137,8 +126,8 @@ def _cast(column: pa.ChunkedArray) -> np.ndarray | None:
         return None
 
 
-def _has_hundreds(column: pa.ChunkedArray | pa.Array) -> bool:
-    return bool(pc.any(pc.match_substring_regex(column, _HUNDREDS)).as_py())
+def _has(cells: pa.ChunkedArray | pa.Array, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
 def _is_numeric(kind: pa.DataType) -> bool:

@@ -236,7 +236,7 @@ def _voltage_unit(sample: _Sample, wrong: np.ndarray, tolerance: float) -> str:
         if fits(factor):
             problem = f"look like volts to ground, 1/{factor:.3g} of those between lines"
             return sample.finding(wrong, problem, "name one node, as in v:bus.1")
-    advice = "check their unit, their --pt-ratio, and that they are for this feeder"
+    advice = "check their unit, their --voltage-base or --pt-ratio, and that they are for this feeder"
     return sample.finding(wrong, f"are {ratio:.3g} times the model's volts", advice)
 
 

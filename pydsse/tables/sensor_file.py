@@ -37,7 +37,7 @@ class Row:
     channel: str = ""
     place: str = ""
     meter: str = ""
-    sigma: tuple[float, float] | None = None  # in the channel's unit, and as a share of the reading
+    sigma: options.Sigma | None = None
     scale: float | None = None
     unit: str | None = None
     mean_over: int | None = None  # microseconds
@@ -71,7 +71,7 @@ class SensorFile:
 NO_SENSORS = SensorFile()
 
 
-def with_sigmas(sensors: Sensors, sigmas: list[tuple[float, float] | None]) -> Sensors:
+def with_sigmas(sensors: Sensors, sigmas: list[options.Sigma | None]) -> Sensors:
     absolute, share = sensors.absolute.copy(), sensors.share.copy()
     for k, sigma in enumerate(sigmas):
         if sigma:
@@ -108,7 +108,7 @@ def _read(source: ByValue | Path, checksum: int, feeder: Feeder, layout: Layout)
 def _known_name(name: str) -> str:
     word = name.replace(" ", "_").replace("-", "_")
     bare = word.removesuffix("name").removesuffix("id").removesuffix("number").removesuffix("no").rstrip("_")
-    if bare in ("meter", "nmi", "pt", "ct"):
+    if bare in ("meter", "nmi", "tag", "pt", "ct"):
         return {"pt": "pt_ratio", "ct": "ct_ratio"}.get(bare, "meter")
     return "load" if bare in _PLACE_COLUMNS else word if word in _COLUMNS else name
 

@@ -11,6 +11,7 @@ import mmap
 import re
 import zipfile
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,6 +26,7 @@ from pydsse.tables.findings import Findings
 from pydsse.tables.formats.sheets import SAMPLE_ROWS, Batch, NameTest, Sheet, header_row
 
 _REPEATED_TEXT = pa.dictionary(pa.int32(), pa.string())
+_NULLS = ["", "NA", "NULL", "NaN"]
 _LINE_CHARACTERS = 1 << 26
 _LINE_END = re.compile(rb"\r\n?|\n")
 PIECE_BYTES = 1 << 26
@@ -44,9 +46,9 @@ def open_bytes(path: Path) -> IO[bytes]:
 
 def _open_utf8(path: Path, encoding: str) -> Any:
     file = open_bytes(path)
-    return (
-        file if encoding == "utf-8" else pa.transcoding_input_stream(pa.input_stream(file), encoding, "utf-8")
-    )
+    if encoding == "utf-8":
+        return file
+    return pa.transcoding_input_stream(pa.input_stream(file), encoding, "utf-8")
 
 
 def open_text(path: Path, encoding: str) -> IO[str]:
@@ -85,14 +87,24 @@ def from_text(path: Path, encoding: str, lines: list[str], is_heading: NameTest,
     headings += [""] * (len(body[0]) - len(headings) if body else 0)
     block_bytes = min(max(1 << 22, 256 * max(map(len, lines))), 1 << 25)
 
+    read = partial(_parsed, width=len(headings), delimiter=delimiter, block_bytes=block_bytes)
+
     def batches(wanted: Sequence[int], numeric: set[int], decimal: str | None) -> Iterator[Batch]:
-        parser = _Parser(path, len(headings), delimiter, block_bytes, wanted, findings)
-        row = header + 2
+        number = pa.float64() if decimal else pa.int64()
+        kinds = {k: number if k in numeric else _REPEATED_TEXT for k in wanted}
+        first_row = header + 2
         for piece in _pieces(path, encoding, header + 1, PIECE_BYTES):
-            table, skipped = parser.parse(piece, numeric, decimal, row)
-            count = len(table) + len(skipped)
-            yield table.columns, np.delete(np.arange(row, row + count), skipped)
-            row += count
+            ragged: list[Any] = []
+            table = None
+            with contextlib.suppress(pa.ArrowInvalid):
+                table = read(piece, kinds, decimal) if numeric else None
+            if table is None:  # only a piece that is not plain is read as text
+                table = read(piece, dict.fromkeys(wanted, pa.string()), None, ragged)
+            for row in ragged:
+                _report(path, row, first_row + row.number - 1, delimiter, findings)
+            numbers = first_row + np.arange(len(table) + len(ragged))
+            yield table.columns, np.delete(numbers, [row.number - 1 for row in ragged])
+            first_row += len(numbers)
 
     def sample(k: int) -> list[str]:
         return [row[k] if k < len(row) else "" for row in body]
@@ -124,67 +136,41 @@ def _pieces(path: Path, encoding: str, skipped_lines: int, size: int) -> Iterato
         yield pa.py_buffer(memory)[: kept + 1]
 
 
-class _Parser:
-    def __init__(
-        self,
-        path: Path,
-        width: int,
-        delimiter: str,
-        block_bytes: int,
-        wanted: Sequence[int],
-        findings: Findings,
-    ) -> None:
-        self._path = path
-        self._names = [str(k) for k in range(width)]
-        self._delimiter = delimiter
-        self._block_bytes = block_bytes
-        self._wanted = wanted
-        self._findings = findings
+def _parsed(
+    piece: pa.Buffer,
+    kinds: dict[int, pa.DataType],
+    decimal: str | None,
+    ragged: list[Any] | None = None,
+    *,
+    width: int,
+    delimiter: str,
+    block_bytes: int,
+) -> pa.Table:
+    """The columns that `kinds` has. Rows of another length go to `ragged`, or without that raise ArrowInvalid."""
 
-    def parse(
-        self, piece: pa.Buffer, numeric: set[int], decimal: str | None, first_row: int
-    ) -> tuple[pa.Table, list[int]]:
-        """The table, and which of the piece's lines are not in it. Only a piece that is not plain is read as text."""
-        number = pa.float64() if decimal else pa.int64()
-        kinds = [number if k in numeric else _REPEATED_TEXT for k in self._wanted]
-        if numeric:
-            with contextlib.suppress(pa.ArrowInvalid):
-                return self._read(piece, kinds, decimal or "."), []
-        ragged: list[Any] = []
+    def skip(row: Any) -> str:
+        assert ragged is not None
+        ragged.append(row)
+        return "skip"
 
-        def skip(row: Any) -> str:
-            ragged.append(row)
-            return "skip"
+    handler = None if ragged is None else skip
+    types = {str(k): kind for k, kind in kinds.items()}
+    names = list(map(str, range(width)))
+    return pyarrow.csv.read_csv(
+        pa.BufferReader(piece),
+        # Threads would not know the number of a ragged row.
+        pyarrow.csv.ReadOptions(column_names=names, block_size=block_bytes, use_threads=ragged is None),
+        pyarrow.csv.ParseOptions(delimiter=delimiter, ignore_empty_lines=False, invalid_row_handler=handler),
+        pyarrow.csv.ConvertOptions(
+            column_types=types, include_columns=list(types), null_values=_NULLS, decimal_point=decimal or "."
+        ),
+    )
 
-        table = self._read(piece, [pa.string()] * len(kinds), ".", skip)
-        for row in ragged:
-            text = row.text.strip(f' \t\x1a"{self._delimiter}')
-            if text and not text[0].isdigit() and row.actual_columns == 1 and self._findings.allows_remarks:
-                self._findings.count(f"{self._path}: lines of text are left out", repr(text[:40]))
-            elif text:
-                self._findings.refuse(
-                    f"{self._path} has {len(self._names)} columns, but not in every row",
-                    [f"row {first_row + row.number - 1} has {row.actual_columns} cells ({text[:40]!r})"],
-                )
-        return table, [row.number - 1 for row in ragged]
 
-    def _read(
-        self, piece: pa.Buffer, kinds: list[pa.DataType], decimal: str, on_ragged: Any = None
-    ) -> pa.Table:
-        wanted = [self._names[k] for k in self._wanted]
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(piece),
-            # Threads would not know the number of a ragged row.
-            pyarrow.csv.ReadOptions(
-                column_names=self._names, block_size=self._block_bytes, use_threads=not on_ragged
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._delimiter, ignore_empty_lines=False, invalid_row_handler=on_ragged
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict(zip(wanted, kinds, strict=True)),
-                include_columns=wanted,
-                null_values=["", "NA", "NULL", "NaN"],
-                decimal_point=decimal,
-            ),
-        )
+def _report(path: Path, row: Any, number: int, delimiter: str, findings: Findings) -> None:
+    text = row.text.strip(f' \t\x1a"{delimiter}')
+    if text and not text[0].isdigit() and row.actual_columns == 1 and findings.allows_remarks:
+        findings.count(f"{path}: lines of text are left out", repr(text[:40]))
+    elif text:
+        place = f"row {number} has {row.actual_columns} cells ({text[:40]!r})"
+        findings.refuse(f"{path} has {row.expected_columns} columns, but not in every row", [place])

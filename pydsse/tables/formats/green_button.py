@@ -38,9 +38,8 @@ class _Entry:
 
 def is_xml(path: Path) -> bool:
     with open_bytes(path) as file:
-        return ".xml" in path.name.lower() or file.read(8).lstrip(b"\xef\xbb\xbf").startswith(
-            (b"<?xml", b"<feed")
-        )
+        start = file.read(8).lstrip(b"\xef\xbb\xbf")
+    return ".xml" in path.name.lower() or start.startswith((b"<?xml", b"<feed"))
 
 
 def from_xml(path: Path, findings: Findings) -> Sheet:
@@ -67,33 +66,34 @@ def from_xml(path: Path, findings: Findings) -> Sheet:
                 f"{path}: readings that are not electrical are left out", f"uom {kind.fields.get('uom')}"
             )
             continue
-        frame = pd.DataFrame(block.readings, columns=["start", "duration seconds", "value", "quality"])
-        frame["start"] = pd.to_datetime(frame["start"].astype(np.int64), unit="s", utc=True)
-        frame["duration seconds"] = frame["duration seconds"].replace(
-            "", kind.fields.get("intervalLength", "0")
-        )
-        frame["value"] = pd.to_numeric(frame["value"]) * 10.0 ** int(
-            kind.fields.get("powerOfTenMultiplier") or 0
-        )
-        words = [unit]
-        if unit not in ("v", "a"):
-            words.append(_DIRECTIONS.get(kind.fields.get("flowDirection", ""), ""))
-        if unit.endswith("h") and kind.fields.get("accumulationBehaviour") in _RUNNING_TOTALS:
-            words.append("register")
-            frame["duration seconds"] = frame["duration seconds"].replace("0", "")
+        frame = _rows(block, kind.fields, unit)
         point = owner("UsagePoint", series)
         addresses = point.links["self"] if point else []
         frame["meter"] = addresses[0].rsplit("/", 1)[-1] if addresses else path.stem
         frame["name"] = (point and point.title) or frame["meter"]
-        frames.append(frame.assign(quantity=" ".join(words)))
+        frames.append(frame)
     if not frames:
         raise InputError(f"{path} holds no Green Button readings of electricity")
     table = pd.concat(frames, ignore_index=True)
     # Some feeds repeat the readings as daily or monthly sums.
-    seconds = pd.to_numeric(table["duration seconds"], errors="coerce")
+    seconds = pd.to_numeric(table["seconds"], errors="coerce")
     by_series = seconds.groupby([table["meter"], table["quantity"]])
     is_sum = (seconds >= 23 * 3600) & (by_series.transform("min") < 23 * 3600)
     return from_frame(table[~is_sum].reset_index(drop=True))
+
+
+def _rows(block: _Entry, kind: dict[str, str], unit: str) -> pd.DataFrame:
+    frame = pd.DataFrame(block.readings, columns=["start", "seconds", "value", "quality"])
+    frame["start"] = pd.to_datetime(frame["start"].astype(np.int64), unit="s", utc=True)
+    frame["seconds"] = frame["seconds"].replace("", kind.get("intervalLength", "0"))
+    frame["value"] = pd.to_numeric(frame["value"]) * 10.0 ** int(kind.get("powerOfTenMultiplier") or 0)
+    words = [unit]
+    if unit not in ("v", "a"):
+        words.append(_DIRECTIONS.get(kind.get("flowDirection", ""), ""))
+    if unit.endswith("h") and kind.get("accumulationBehaviour") in _RUNNING_TOTALS:
+        words.append("register")
+        frame["seconds"] = frame["seconds"].replace("0", "")
+    return frame.assign(quantity=" ".join(words))
 
 
 def _entries(path: Path) -> dict[str, list[_Entry]]:

@@ -10,7 +10,6 @@ from pydsse.errors import InputError
 from pydsse.tables.blocks import Block
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import Findings, option
-from pydsse.tables.layout import Layout
 from pydsse.tables.names.naming import Namer, Origin
 from pydsse.tables.names.places import places_of
 from pydsse.tables.names.streams import Stream
@@ -44,13 +43,11 @@ def is_monitor(table: Table) -> bool:
     return table.names[:2] == _CLOCK
 
 
-def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) -> list[Block]:
+def read_blocks(table: Table, namer: Namer, findings: Findings) -> list[Block]:
     """Raises InputError where the monitor's element is unknown, or it recorded nothing that is a channel."""
     element, nodes, is_first_terminal = _monitored(table, namer)
     numbers = Numbers(".", ",", findings, allows_words=False)
-    parts = [
-        np.array(numbers.columns(cells, table.names)) for cells in table.batches(table.names, table.names)
-    ]
+    parts = [numbers.columns(cells, table.names) for cells in table.batches(table.names, table.names)]
     if not parts:
         raise InputError(f"{table.label} has no rows of readings")
     hours, seconds, *columns = np.concatenate(parts, axis=1)
@@ -72,7 +69,7 @@ def read_blocks(table: Table, namer: Namer, layout: Layout, findings: Findings) 
         stream for name in channels if isinstance(stream := namer.stream(Origin(table.stem, name)), Stream)
     ]
     time = _HOUR_ZERO + np.round(hours * HOUR + seconds * SECOND).astype(np.int64)
-    if zone := layout.zone():  # a simulation's hours run on through a change of the clocks
+    if zone := namer.layout.zone():  # a simulation's hours run on through a change of the clocks
         time += as_index(np.array([_HOUR_ZERO]), None).tz_localize(zone).asi8[0] - _HOUR_ZERO
     return [Block(table.label, namer.in_volts(streams), time, np.array([*channels.values()]).T, zone)]
 

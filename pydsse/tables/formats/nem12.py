@@ -14,7 +14,14 @@ from pydsse.tables.formats.sheets import Sheet, from_frame
 _MARKET_TIME = "Etc/GMT-10"  # ten hours ahead of UTC, in every state and season
 # By the first letter of a data stream's suffix. The market's "export" is the grid's, so E is what a customer takes.
 _DIRECTIONS = {"E": "delivered", "B": "received", "Q": "delivered", "K": "received", "N": "net", "V": ""}
-_QUALITIES = {"A": "actual", "E": "estimated", "S": "substituted", "F": "substituted", "N": "missing"}
+_QUALITIES = {
+    "A": "actual",
+    "E": "estimated",
+    "S": "substituted",
+    "F": "substituted",
+    "N": "missing",
+    "V": "",
+}
 
 
 class _Errors(logging.Handler):
@@ -67,7 +74,14 @@ def from_nem12(path: Path, encoding: str, findings: Findings) -> Sheet:
                 "value": pd.array([reading.read_value for reading in readings], float),
                 "quality": [_QUALITIES.get(reading.quality_method[:1].upper()) for reading in readings],
             }
-            frames.append(pd.DataFrame(columns))
+            frames.append(frame := pd.DataFrame(columns))
+            # nemreader takes a surplus reading for the quality, and a damaged one for a blank.
+            for day in sorted({start.date() for start in frame["start"][frame["quality"].isna()]}):
+                problem = f"{path} has days with more readings than their interval allows, or with no quality"
+                findings.refuse(problem, [f"{point} {suffix} {day:%Y%m%d}"])
+            findings.count(
+                f"{path}: readings that are no numbers are gaps", point, frame["value"].isna().sum()
+            )
     if not any(map(len, frames)):
         raise InputError(f"{path} has no rows of readings")
     table = pd.concat(filter(len, frames), ignore_index=True)

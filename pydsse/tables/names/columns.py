@@ -3,19 +3,19 @@
 import re
 from dataclasses import dataclass
 
+import numpy as np
+
 from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import option
-from pydsse.tables.layout import Layout
 from pydsse.tables.names import headings
 from pydsse.tables.names.naming import Namer, Origin, Unknown
 from pydsse.tables.timing.stamps import TimeColumns, time_columns
 
 _NUMBER = re.compile(r"[-+]?[\d.,' ]*\d[.,]?(e[-+]?\d+)?")
 _IDENTIFIER = re.compile(r"\d+|(?=.*[a-z])(?=.*\d)[\w.:/# -]+")
-# What may come before "quality" or "flag", in the heading of a flag that is about its whole row.
-_WHOLE_ROW = ("", "reading", "read", "data", "value", "meter", "interval", "quality")
+_STATE = re.compile(r"[01](\.0)?|open|closed|on|off|true|false")
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,18 @@ class Columns:
     meter: str  # or else the one meter of the whole table, if its headings are quantities
     details: list[str]  # columns of words that say what a row's readings are, such as their unit
     readings: list[str]
-    flags: dict[str, list[str]]  # and the readings that each is about
+    flags: dict[str, np.ndarray]  # and which of the readings each is about
     units: dict[str, str]  # from a second header
     extra: list[str]
 
+    @property
+    def keys(self) -> list[str]:
+        return [self.key, *self.details] if self.key else self.details
 
-def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
+
+def find_columns(table: Table, namer: Namer) -> Columns:
     """Raises InputError where the table has no time or no readings."""
+    layout = namer.layout
     names = [name for name in table.names if not namer.ignores(name)]
     time = time_columns(table, [name for name in names if name not in namer.meters], layout)
     units = table.take_units(time.stamp)
@@ -54,11 +59,11 @@ def find_columns(table: Table, namer: Namer, layout: Layout) -> Columns:
         return Columns(
             time, key="", meter="", details=[], readings=readings, flags=flags, units=units, extra=extra
         )
-    return _by_meter(table, names, time, units, namer, layout)
+    return _by_meter(table, names, time, units, namer)
 
 
 def _by_meter(
-    table: Table, names: list[str], time: TimeColumns, units: dict[str, str], namer: Namer, layout: Layout
+    table: Table, names: list[str], time: TimeColumns, units: dict[str, str], namer: Namer
 ) -> Columns:
     """Of a table whose headings name no meter or channel."""
 
@@ -68,19 +73,25 @@ def _by_meter(
 
     mapped = {meter.rpartition(":")[2] for meter in namer.meters if ":" in meter}
     readings = list(filter(is_reading, names))
-    if "status" in readings and len(readings) > 1 and not namer.stated_quantity("status"):
-        readings.remove("status")
+    if "status" in readings and not namer.stated_quantity("status"):
+        is_switch = len(readings) == 1 and any(map(_STATE.fullmatch, table.sample("status")))
+        readings = readings if is_switch else [name for name in readings if name != "status"]
+    said = {name: namer.words(name) for name in readings if name not in mapped}
+    of_intervals = {(each.quantity, each.direction) for each in said.values() if not each.is_total}
+    for name, each in said.items():
+        if each.is_total and each.quantity and (each.quantity, each.direction) in of_intervals:
+            readings.remove(name)  # a register beside its own intervals says nothing more
     others = [name for name in names if name not in readings]
     flags = _flags(others, readings)
     others = [name for name in others if name not in flags]
     meter = _own_meter(table, namer)
-    key = _key(table, others, namer, layout, has_readings=bool(readings), is_named=bool(meter))
+    key = _key(table, others, namer, has_readings=bool(readings), is_named=bool(meter))
     readings = [name for name in readings if name != key]
     others = [name for name in others if name != key]
     if key and not readings:
         numeric = [name for name in others if any(map(_NUMBER.fullmatch, table.sample(name)))]
         readings = numeric or others[:1]
-        flags = _flags(list(flags), readings)
+    flags = _flags(list(flags), readings)
     details = [name for name in others if name not in readings and _is_detail(table, name, readings, namer)]
     extra = [name for name in others if name not in (*readings, *details)]
     if not readings:  # its columns may be meters that nobody knows, which the refusal will say
@@ -106,13 +117,16 @@ def _is_flag_of(name: str, names: list[str]) -> bool:
     return bool(found and found["of"] and any(headings.split_unit(each)[0] == found["of"] for each in names))
 
 
-def _flags(others: list[str], readings: list[str]) -> dict[str, list[str]]:
+def _flags(others: list[str], readings: list[str]) -> dict[str, np.ndarray]:
+    """A flag is about the column that it names, or else about its whole row."""
     flags = {}
     for name in others:
         if found := headings.FLAG.fullmatch(name):
-            about = [each for each in readings if found["of"] in (each, headings.split_unit(each)[0])]
-            if about or found["of"] in _WHOLE_ROW:
-                flags[name] = about or readings
+            about = np.array([found["of"] in (each, headings.split_unit(each)[0]) for each in readings], bool)
+            if about.any():
+                flags[name] = about
+            elif re.fullmatch("[a-z]*", found["of"]) and found["of"] not in others:
+                flags[name] = ~about
     return flags
 
 
@@ -125,16 +139,12 @@ def _own_meter(table: Table, namer: Namer) -> str:
     return table.stem if namer.knows(table.stem) else ""
 
 
-def _key(
-    table: Table, names: list[str], namer: Namer, layout: Layout, has_readings: bool, is_named: bool
-) -> str:
+def _key(table: Table, names: list[str], namer: Namer, has_readings: bool, is_named: bool) -> str:
     """The column whose cells name meters. Failing that, the one whose heading or look says so."""
-    if layout.meter_column:
-        if normalised(layout.meter_column) not in table.names:
-            raise InputError(
-                f"{table.label} has no column {layout.meter_column!r}, only {some_of(table.names)}"
-            )
-        return normalised(layout.meter_column)
+    if stated := namer.layout.meter_column:
+        if normalised(stated) not in table.names:
+            raise InputError(f"{table.label} has no column {stated!r}, only {some_of(table.names)}")
+        return normalised(stated)
     if len(names) < 2 and not has_readings:
         return ""
     meters = {part for meter in namer.meters for part in meter.split(":")} | namer.listed.strangers.keys()
@@ -155,9 +165,9 @@ def _key(
 
 
 def _is_detail(table: Table, name: str, readings: list[str], namer: Namer) -> bool:
-    if not headings.QUALIFIER.fullmatch(name):
-        return False
-    is_unsaid = not any(namer.words(each).quantity for each in readings)
-    is_unit = name.startswith(("unit", "uom"))
     cells = table.sample(name)
-    return is_unsaid or (is_unit and bool(cells)) or any(namer.words(cell).quantity for cell in cells)
+    are_said = [bool(namer.words(cell).quantity) for cell in cells]
+    if not headings.QUALIFIER.fullmatch(name):
+        return bool(cells) and all(said and len(cell) > 1 for cell, said in zip(cells, are_said, strict=True))
+    is_unsaid = not any(namer.words(each).quantity for each in readings)
+    return is_unsaid or any(are_said) or (bool(cells) and bool(re.search("^unit|^uom|direction", name)))

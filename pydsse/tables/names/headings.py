@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 from typing import NamedTuple
 
 from pydsse.metering.quantities import QUANTITIES, QUANTITY
@@ -66,12 +67,12 @@ _WORDS = {
 }
 _RUNNING_TOTAL = {"register", "cumulative", "accumulated", "running"}
 _FILLERS = {*"reading readings read value values val measured interval total avg average mean rms".split()}
-_FILLERS |= {*"active real in electric electricity".split()}
+_FILLERS |= {*"active real in electric electricity surplus".split()}
 _BRACKETS = re.compile(r"(.*?)\s*[(\[]\s*([^()\[\]]*?)\s*[)\]]")
 
 CHANNEL = re.compile(rf"({'|'.join(QUANTITIES)}):\S+")
 _TIME_WORDS = (
-    "time|date|datetime|timestamp|ts|datum|zeit|uhrzeit|zeitstempel|fecha|hour.?ending|hour.?beginning"
+    "time|date|datetime|timestamp|ts|dttm|datum|zeit|uhrzeit|zeitstempel|fecha|hour.?ending|hour.?beginning"
     "|(interval|period|reading|read|local|utc)?(start|end|begin(?:ning)?|ending|starting|(?=date|time))(date)?(time)?(stamp)?(utc|local)?"
 )
 TIME = re.compile(
@@ -87,9 +88,11 @@ METER = re.compile(
 )
 VALUE = re.compile(r"value|reading|val")
 QUALIFIER = re.compile(
-    r"units?|uom|unit.?of.?measure|quantity|measure(ment)?|variable|direction|channel|register"
+    r"units?|uom|unit.?of.?measure|quantity|measure(ment)?|variable|(flow.?)?direction|channel|register"
 )
-FLAG = re.compile(r"(?P<of>.*?)[ _.:-]*(quality|flags?|status|validity)([ _-]?(code|flags?|method))?")
+FLAG = re.compile(
+    r"(?P<of>.*?)[ _.:-]*(quality|flags?|status|validity|estimated)([ _-]?(code|flags?|method|indicator|actual))?"
+)
 INDEX = ("index", "__index_level_0__", "unnamed:0")
 
 
@@ -106,12 +109,18 @@ def _respelt(text: str) -> str:
     return _SPELLING.sub(lambda found: spellings[int(str(found.lastgroup)[1:])], text)
 
 
+def measures(unit: str, channel: str) -> bool:
+    return unit in UNITS and channel.partition(":")[0] in UNITS[unit].quantities
+
+
+@lru_cache  # a long table asks these for each of its meters
 def unit_named(text: str) -> str:
     """The key of UNITS, or else empty text."""
     symbol = _respelt(text.strip("()[] "))
     return symbol if symbol in UNITS else ""
 
 
+@lru_cache
 def split_unit(heading: str) -> tuple[str, str]:
     """A heading without the unit that ends it, in brackets or as a last word, and that unit."""
     found = _BRACKETS.fullmatch(heading) or re.fullmatch(r"(.+?)(?: in | ?/ ?|[ _])([^ _/]+)", heading)
@@ -120,6 +129,7 @@ def split_unit(heading: str) -> tuple[str, str]:
     return heading, ""
 
 
+@lru_cache
 def meaning(text: str) -> Meaning:
     """Of words such as "kWh received". One unknown word, as in "max voltage", leaves the quantity open."""
     text, _, element = text.partition(" element ")

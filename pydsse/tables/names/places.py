@@ -13,7 +13,7 @@ from pydsse.errors import InputError
 from pydsse.grid.controls import control_named
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels, parse_channels
-from pydsse.metering.quantities import ENERGY, QUANTITY
+from pydsse.metering.quantities import ENERGY, QUANTITY, Quantity
 
 KEPT = 16
 _CONNECTIONS = np.array([1, 3**0.5, 2])  # volts across a meter, over those to ground
@@ -53,11 +53,20 @@ class Places:
         return next((place for place in (name, f"load.{name}") if self._kind(place)), "")
 
     def has(self, channel: str) -> bool:
-        written, _, place = channel.partition(":")
-        quantity = QUANTITY[ENERGY.get(written, written)]
+        quantity = _quantity(channel)
         if quantity.of == "state":
             return channel in self._controls or control_named(self._elements, channel) is not None
-        return self._kind(place) in quantity.places
+        return self._kind(channel.partition(":")[2]) in quantity.places
+
+
+def _quantity(channel: str) -> Quantity:
+    written = channel.partition(":")[0]
+    return QUANTITY[ENERGY.get(written, written)]
+
+
+def measured(channel: str) -> str:
+    """Voltage, current, power or state."""
+    return _quantity(channel).of
 
 
 places_of = lru_cache(KEPT)(Places)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from pydsse.errors import InputError, nearest, some_of
 from pydsse.metering.channels import parse_channels
+from pydsse.metering.quantities import ENERGY
 from pydsse.tables.cells import Table
 from pydsse.tables.findings import Findings, option
 from pydsse.tables.names import headings
@@ -14,6 +15,7 @@ from pydsse.tables.names.streams import Stream
 
 # The share of a table's names that may be unknown. A channel's name was typed for this feeder, and an export was not.
 _TOLERATED = {"channel": 0.1, "meter": 0.5}
+_DIRECTION_LETTERS = {"d": "delivered", "f": "delivered", "r": "received", "n": "net"}
 _Named = dict[int, Stream]  # by the position among the table's columns of readings
 
 
@@ -27,7 +29,7 @@ def named_streams(
     for cells in keys:
         named.append({})
         meter = cells[0] if columns.key else columns.meter
-        detail = " ".join(filter(None, cells[bool(columns.key) :]))
+        detail = _detail(columns, cells[bool(columns.key) :], namer)
         if (columns.key and not meter) or namer.ignores(meter) or namer.ignores(detail):
             continue
         for k, name in enumerate(columns.readings):
@@ -48,66 +50,78 @@ def named_streams(
     if not (columns.key or columns.meter) and namer.stated_quantity(table.stem):
         unknown["meter"] |= dict.fromkeys(extra)
         extra = []
-    _report(
-        table,
-        columns,
-        {what: list(names) for what, names in unknown.items() if names},
-        len(known),
-        namer,
-        findings,
-    )
+    for what, names in unknown.items():
+        if names:
+            _report(table, columns, what, list(names), len(known), namer, findings)
     for name in extra:
-        findings.count(f"{table.label}: columns that hold no known readings are left out", repr(name))
+        if not (columns.key and headings.METER.fullmatch(name)):  # another name of the same meter
+            findings.count(f"{table.label}: columns that hold no known readings are left out", repr(name))
     streams = iter(namer.in_volts([stream for each in named for stream in each.values()]))
     return [{k: next(streams) for k in each} for each in named]
 
 
+def _detail(columns: Columns, cells: Sequence[str], namer: Namer) -> str:
+    """The words of a row that say what its readings are."""
+    words = []
+    for name, cell in zip(columns.details, cells, strict=True):
+        is_needed = headings.QUALIFIER.fullmatch(name) or not namer.words(columns.readings[0]).quantity
+        if cell and (is_needed or namer.words(cell).quantity):
+            words.append(_DIRECTION_LETTERS.get(cell, cell) if "direction" in name else cell)
+    return " ".join(words)
+
+
 def _report(
-    table: Table,
-    columns: Columns,
-    unknown: dict[str, list[str]],
-    known: int,
-    namer: Namer,
-    findings: Findings,
+    table: Table, columns: Columns, what: str, names: list[str], known: int, namer: Namer, findings: Findings
 ) -> None:
-    for what, names in unknown.items():
-        is_refused = len(names) > _TOLERATED.get(what, 1) * (known + len(names)) or not known
-        if is_refused:
-            findings.refuse(*_refusal(table, columns, what, names, known, namer))
-            continue
-        description = (
+    first = names[0]
+    if what == "quantity":
+        heading = columns.readings[0] if len(columns.readings) == 1 else ""
+        options = (option("--as", first, each) for each in _likely(first, heading))
+        advice = f"name the quantity, as in {' or '.join(options)}"
+    elif what == "channel":
+        advice = _why_unknown(first, namer)
+    else:
+        advice = ""
+    total = known + len(names)
+    if known and len(names) <= _TOLERATED.get(what, 1) * total:
+        subject = (
             "readings of an unknown quantity" if what == "quantity" else f"{what}s that the feeder lacks"
         )
-        advice = _why_unknown(names[0], namer) if what == "channel" else ""
         for name in names:
-            findings.count(f"{table.label}: {description} are left out", name, advice=advice)
-
-
-def _refusal(
-    table: Table, columns: Columns, what: str, names: list[str], known: int, namer: Namer
-) -> tuple[str, list[str], str]:
-    first = names[0]
-    feeder = namer.feeder
+            findings.count(f"{table.label}: {subject} are left out", name, advice=advice)
+        return
     if what == "quantity":
-        examples = " or ".join(option("--as", first, quantity) for quantity in ("p", "kwh"))
-        return f"{table.label} does not say what it measures", names, f"name the quantity, as in {examples}"
-    subject = table.label
-    if len(names) >= 3:
-        subject = f"{table.label} seems to be for another feeder, or to need a sensors file: it"
-    problem = f"{subject} has {len(names):,} of {known + len(names):,} {what}s that are not on {feeder.name}"
+        findings.refuse(f"{table.label} does not say what it measures", names, advice)
+        return
     if what == "channel":
-        return (
-            problem,
-            names,
-            f"{_why_unknown(first, namer)}; to leave it out, give {option('--as', first, 'ignore')}",
-        )
-    example = option("--meter", first, next(iter(feeder.devices), "LOAD"))
+        advice += f"; to leave it out, give {option('--as', first, 'ignore')}"
+    else:
+        advice = _how_to_map(first, namer, is_column=not (columns.key or columns.meter))
+    doubt = " seems to be for another feeder, or to need a sensors file: it" if len(names) >= 3 else ""
+    problem = (
+        f"{table.label}{doubt} has {len(names):,} of {total:,} {what}s that are not on {namer.feeder.name}"
+    )
+    findings.refuse(problem, names, advice)
+
+
+def _likely(name: str, heading: str) -> list[str]:
+    """The quantities that a name might mean, going by its unit or its column's."""
+    unit = headings.split_unit(name)[1] or headings.meaning(heading).unit
+    quantity = headings.UNITS[unit].quantities[0] if unit else ""
+    if quantity in ENERGY:
+        return [quantity, f"{quantity} received"]
+    return [quantity] if quantity else ["p", "kwh", "kwh received"]
+
+
+def _how_to_map(meter: str, namer: Namer, is_column: bool) -> str:
+    devices = namer.feeder.devices
+    example = option("--meter", meter, next(iter(devices), "LOAD"))
     advice = f"map them in a --sensors file with the columns meter,load or meter,channel, or as in {example}"
-    if not columns.key and not columns.meter:
-        advice += f", or leave one out with {option('--as', first, 'ignore')}"
-    if first in namer.listed.strangers:
-        advice = f"the sensors file puts {first} on {namer.listed.strangers[first]!r}, which the feeder lacks"
-    return problem, names, advice + nearest(first, [*namer.meters, *feeder.devices])
+    if is_column:
+        advice += f", or leave one out with {option('--as', meter, 'ignore')}"
+    if meter in namer.listed.strangers:
+        advice = f"the sensors file puts {meter} on {namer.listed.strangers[meter]!r}, which the feeder lacks"
+    return advice + nearest(meter, [*namer.meters, *devices])
 
 
 def _why_unknown(channel: str, namer: Namer) -> str:

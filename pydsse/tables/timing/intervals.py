@@ -1,18 +1,14 @@
 """Works out which interval each reading is the mean of, and turns energy into mean power."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from pydsse.errors import InputError
-from pydsse.metering.channels import Channels
-from pydsse.metering.sensors import Sensors
 from pydsse.tables.blocks import Block
 from pydsse.tables.findings import Findings
-from pydsse.tables.names.settings import Settings
 from pydsse.tables.names.streams import Stream
 from pydsse.tables.timing.registers import differences
 from pydsse.tables.timing.row_spacing import Intervals, own_intervals, stated_intervals
@@ -26,6 +22,8 @@ from pydsse.tables.timing.spacing import (
     usual_spacing,
 )
 
+_Group = tuple[list[int], list[int]]  # columns that show their intervals, and others that follow those
+
 
 @dataclass(frozen=True)
 class Track:
@@ -38,61 +36,21 @@ class Track:
     interval: int  # 0 for snapshots
     spacing: int  # the interval, or the snapshots' usual spacing; 0 where they are scattered
 
-
-class _Kind(NamedTuple):
-    stated: int  # by the user; 0 if not
-    remembered: int  # by the model; 0 if not
-    is_total: bool
-
-
-@dataclass(frozen=True)
-class Timing:
-    """What is known of the streams' intervals, beyond their stamps."""
-
-    stated: Mapping[str, int]  # by channel, with 0 for a snapshot
-    remembered: Mapping[str, int]
-    totals: set[Stream]
-
-    @classmethod
-    def of(
-        cls, channels: Channels, settings: Settings, known: Sensors | None, totals: set[Stream]
-    ) -> "Timing":
-        stated = {}
-        if settings.energy_interval:
-            stated = dict.fromkeys(channels[channels.is_energy].names, settings.energy_interval)
-        remembered = {}
-        if known is not None:
-            remembered = dict(
-                zip(known.channels.names, known.mean_over.astype(np.int64).tolist(), strict=True)
-            )
-        return cls(stated | settings.mean_over, remembered, totals)
-
-    def latest(self, channels: Sequence[str], tracks: Sequence[Track]) -> list[int]:
-        """Each channel's interval at its last reading."""
-        intervals = {name: self.stated.get(name, self.remembered.get(name, 0)) for name in channels}
-        for track in sorted(tracks, key=lambda track: track.time[-1]):
-            intervals.update((stream.channel, track.interval) for stream in track.streams)
-        return list(intervals.values())
-
-    def kind(self, stream: Stream) -> _Kind | None:
-        """None for a snapshot."""
-        stated, remembered = self.stated.get(stream.channel), self.remembered.get(stream.channel, 0)
-        if stream.is_energy or stated or (stated is None and (remembered or stream.is_mean)):
-            return _Kind(stated or 0, remembered, stream in self.totals)
-        return None
+    def columns(self, which: list[int]) -> "Track":
+        if len(which) == len(self.streams):
+            return self
+        streams = [self.streams[k] for k in which]
+        return replace(self, streams=streams, values=_taken(self.values, which), scale=self.scale[which])
 
 
-def tracks_of(block: Block, timing: Timing, findings: Findings) -> list[Track]:
+def tracks_of(block: Block, findings: Findings) -> list[Track]:
     """The block's rows must be in order. Energy whose interval is unknown is reported to `findings`."""
-    kinds = [timing.kind(stream) for stream in block.streams]
     blank = np.isnan(block.values)
-    snapshots = [k for k, kind in enumerate(kinds) if kind is None]
+    snapshots = [k for k, stream in enumerate(block.streams) if not stream.is_mean]
     tracks: list[Track] = []
-    for leaders, followers in _meters(block, kinds, blank):
-        kind = kinds[leaders[0]]
-        assert kind is not None
+    for leaders, followers in _meters(block, blank) if len(snapshots) < len(block.streams) else []:
         try:
-            tracks += _means(block, blank, leaders, followers, kind, findings)
+            tracks += _means(block, blank, leaders, followers, findings)
         except InputError as error:
             if energies := [block.streams[k].channel for k in leaders if block.streams[k].is_energy]:
                 advice = "give it as in --energy-hours 0.25, or as mean_over in the sensors file"
@@ -110,33 +68,30 @@ def _even_spacing(time: np.ndarray) -> int:
     return int(runs.spacing[0]) if len(runs.spacing) == 1 else 0
 
 
-def _meters(
-    block: Block, kinds: Sequence[_Kind | None], blank: np.ndarray
-) -> list[tuple[list[int], list[int]]]:
-    """The columns of means in groups that share their intervals: those that show them, and those that follow."""
-    groups: dict[object, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    of_meter: dict[tuple[str, str], _Kind] = {}
-    for k, (stream, kind) in enumerate(zip(block.streams, kinds, strict=True)):
-        if kind and stream.is_energy:
-            groups[stream.place, stream.meter, kind][0].append(k)
-            of_meter.setdefault((stream.place, stream.meter), kind)
-    for k, (stream, kind) in enumerate(zip(block.streams, kinds, strict=True)):
-        if kind and not stream.is_energy:
-            own = of_meter.get((stream.place, stream.meter))
-            if own and (kind.stated == own.stated or not kind.stated) and stream.is_mean:
-                groups[stream.place, stream.meter, own][1].append(k)
-            else:
-                groups[k, kind][0].append(k)
-    if len(groups) < 2 or not (len(block.time) == 1 or _even_spacing(block.time)):
-        return list(groups.values())
+def _meters(block: Block, blank: np.ndarray) -> list[_Group]:
+    """The columns of means, in groups that share their intervals. A meter's volts follow its energy."""
     # Where no reading is missing, no meter's intervals can differ from its neighbour's.
-    has_gaps = np.logical_and(blank.any(axis=0), len(block.time) > 1)
-    merged: dict[object, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-    for key, (leaders, followers) in groups.items():
-        shared = key if has_gaps[leaders].any() else (kinds[leaders[0]], block.streams[leaders[0]].is_energy)
-        merged[shared][0].extend(leaders)
-        merged[shared][1].extend(followers)
-    return list(merged.values())
+    is_whole = np.full(len(block.streams), len(block.time) == 1)
+    if len({stream.place for stream in block.streams}) > 1 and _even_spacing(block.time):
+        is_whole[:] = ~blank.any(axis=0)
+    groups: dict[object, _Group] = defaultdict(lambda: ([], []))
+    energy_of: dict[tuple[str, str], tuple[Stream, _Group]] = {}
+    for k, stream in sorted(enumerate(block.streams), key=lambda each: not each[1].is_energy):
+        meter = stream.place, stream.meter
+        timing = stream.is_energy, stream.energy, stream.mean_over, stream.remembered
+        if stream.is_energy:
+            group = groups[timing, is_whole[k] or meter]
+            group[0].append(k)
+            energy_of.setdefault(meter, (stream, group))
+        elif (
+            stream.says_mean
+            and meter in energy_of
+            and stream.mean_over in (None, energy_of[meter][0].mean_over)
+        ):
+            energy_of[meter][1][1].append(k)
+        elif stream.is_mean:
+            groups[timing, is_whole[k] or (k,)][0].append(k)
+    return list(groups.values())
 
 
 def _taken(table: np.ndarray, columns: list[int], rows: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -165,88 +120,102 @@ def _snapshots(block: Block, blank: np.ndarray, columns: list[int]) -> Iterator[
             yield from _snapshots(block, blank, group)
         return
     streams = [block.streams[k] for k in columns]
-    yield Track(streams, time, _taken(block.values, columns, rows), _scales(streams, 0), 0, spacing)
-
-
-def _scales(streams: list[Stream], interval: int) -> np.ndarray:
-    """With an interval, energy becomes power."""
-    return np.array(
-        [each.scale * (HOUR / interval if interval and each.is_energy else 1) for each in streams]
-    )
+    scale = np.array([stream.scale for stream in streams])
+    yield Track(streams, time, _taken(block.values, columns, rows), scale, 0, spacing)
 
 
 def _means(
-    block: Block, blank: np.ndarray, leaders: list[int], followers: list[int], kind: _Kind, findings: Findings
+    block: Block, blank: np.ndarray, leaders: list[int], followers: list[int], findings: Findings
 ) -> Iterator[Track]:
     def tracks(columns: list[int], rows: np.ndarray | slice, intervals: Intervals) -> Iterator[Track]:
-        return _regular_tracks(
-            [block.streams[k] for k in columns], _taken(block.values, columns, rows), intervals
-        )
+        streams = [block.streams[k] for k in columns]
+        return _regular_tracks(streams, _taken(block.values, columns, rows), intervals)
 
+    leader = block.streams[leaders[0]]
+    is_total = leader.energy == "total"
     rows = _present(blank, leaders)
     time = block.time[rows]
-    if kind.is_total and len(time) == 1:
-        findings.count(
-            f"{block.label}: lone readings of running totals are left out", block.streams[leaders[0]].channel
-        )
-    if len(time) <= kind.is_total:
+    if is_total and len(time) == 1:
+        findings.count(f"{block.label}: lone readings of running totals are left out", leader.channel)
+    if len(time) <= is_total:
         if followers:
-            yield from _means(block, blank, followers, [], kind._replace(is_total=False), findings)
+            yield from _means(block, blank, followers, [], findings)
         return
-    is_alone = len(leaders + followers) == len(block.streams)
-    found = _intervals(block, rows, leaders, kind, is_alone)
-    if kind.stated and np.min(found.usual) < kind.stated:
-        what = f"{block.label}: means that come more often than their stated {in_words(kind.stated)} follow their stamps"
-        findings.count(what, block.streams[leaders[0]].channel)
-    if found.covered is not None and not kind.is_total:
-        what = f"{block.label}: readings that catch up after a gap are spread over it"
-        findings.count(what, block.streams[leaders[0]].channel, found.is_long().sum())
-    if len(time) == len(block.time) and found.covered is None and not kind.is_total:
+    found = _intervals(block, rows, leaders, is_alone=len(leaders + followers) == len(block.streams))
+    _tell_of(found, leader, block.label, findings)
+    if len(time) == len(block.time) and found.covered is None and not is_total:
         yield from tracks(sorted(leaders + followers), rows, found)
         return
     if followers:
         own = np.arange(len(block.time))[_present(blank, followers)]
-        if kind.is_total:  # a register's first reading ends no interval
+        if is_total:  # a register's first reading ends no interval
             own = own[block.time[own] > time[0]]
         if len(own):
             yield from tracks(
-                followers, own, found.at(time, block.time[own], block.says_start and not kind.is_total)
+                followers, own, found.at(time, block.time[own], block.says_start and not is_total)
             )
-    if not kind.is_total:
+    if not is_total:
         yield from tracks(leaders, rows, found)
         return
     usual = np.broadcast_to(found.usual, time.shape)[1:]
+    streams = [block.streams[k] for k in leaders]
     energy = np.column_stack([differences(time, block.values[rows, k], usual) for k in leaders])
-    for k, column in zip(leaders, energy.T, strict=True):
+    for stream, unknown in zip(streams, np.isnan(energy).sum(axis=0), strict=True):
         what = f"{block.label}: intervals in which a running total jumps or is blank are gaps"
-        findings.count(what, block.streams[k].channel, np.isnan(column).sum())
-    yield from _regular_tracks(
-        [block.streams[k] for k in leaders], energy, Intervals(time[1:], usual, np.diff(time))
-    )
+        findings.count(what, stream.channel, unknown)
+    yield from _regular_tracks(streams, energy, Intervals(time[1:], usual, np.diff(time)))
 
 
-def _intervals(
-    block: Block, rows: np.ndarray | slice, columns: list[int], kind: _Kind, is_alone: bool
-) -> Intervals:
+def _intervals(block: Block, rows: np.ndarray | slice, columns: list[int], is_alone: bool) -> Intervals:
     """Of the rows in which `columns` have readings. `is_alone` says that the block has no other meter."""
+    stream = block.streams[columns[0]]
     time = block.time[rows]
-    likely = kind.remembered
     # A cell that is blank or flagged still has its row, unless the rows are a faster meter's.
-    if not likely and len(time) < len(block.time) and (is_alone or len(time) > 0.6 * len(block.time)):
-        likely = _even_spacing(block.time)
-    if kind.is_total:
-        return own_intervals(time, None, kind.stated, likely, says_start=False)
+    if (
+        not stream.remembered
+        and len(time) < len(block.time)
+        and (is_alone or len(time) > 0.6 * len(block.time))
+    ):
+        stream = stream._replace(remembered=_even_spacing(block.time))
+    if stream.energy == "total":
+        return own_intervals(time, None, stream)
     if block.lengths is not None:
         return stated_intervals(time, block.lengths[rows])
-    energy = _taken(block.values, columns, rows) if block.streams[columns[0]].is_energy else None
-    return own_intervals(time, energy, kind.stated, likely, block.says_start)
+    energy = _taken(block.values, columns, rows) if stream.is_energy else None
+    if not block.says_start:
+        return own_intervals(time, energy, stream)
+    # Stamps that begin their intervals are the same problem, with time running backwards.
+    back = own_intervals(-time[::-1], None if energy is None else energy[::-1], stream)
+    usual = np.flip(back.usual) if np.ndim(back.usual) else back.usual
+    if back.covered is not None:
+        return Intervals(time + back.covered[::-1], usual, back.covered[::-1], back.doubts)
+    if energy is None or np.ndim(usual):
+        return replace(back, ends=time + usual, usual=usual)
+    # The row after a gap may catch up as well.
+    return own_intervals(time + usual, energy, stream._replace(mean_over=int(usual)))
+
+
+def _tell_of(found: Intervals, stream: Stream, label: str, findings: Findings) -> None:
+    if stream.mean_over and np.min(found.usual) < stream.mean_over:
+        what = (
+            f"means that come more often than their stated {in_words(stream.mean_over)} follow their stamps"
+        )
+        findings.count(f"{label}: {what}", stream.channel)
+    if found.covered is not None and stream.energy != "total":
+        what = f"{label}: readings that catch up after a gap are spread over it"
+        findings.count(what, stream.channel, found.is_long().sum())
+    if found.doubts:
+        what = f"{label}: high readings after a gap are kept as one interval's"
+        advice = "if they hold the whole gap's energy, give --energy since-last"
+        findings.count(what, stream.channel, found.doubts, advice)
 
 
 def _regular_tracks(streams: list[Stream], values: np.ndarray, found: Intervals) -> Iterator[Track]:
     """One for each usual interval. Readings that cover a longer or an odd time are spread over regular intervals."""
     if found.covered is None and np.ndim(found.usual) == 0:
         interval = int(found.usual)
-        yield Track(streams, found.ends, values, _scales(streams, interval), interval, interval)
+        scale = np.array([stream.scale * stream.per_hour(interval) for stream in streams])
+        yield Track(streams, found.ends, values, scale, interval, interval)
         return
     usual = np.broadcast_to(found.usual, found.ends.shape)
     covered = usual if found.covered is None else found.covered
@@ -268,4 +237,4 @@ def _regular_tracks(streams: list[Stream], values: np.ndarray, found: Intervals)
             time = time[order]
             table = np.concatenate([table, spread[kept]])[order]
         if len(time):
-            yield Track(streams, time, table, _scales(streams, 0), interval, interval)
+            yield Track(streams, time, table, np.array([each.scale for each in streams]), interval, interval)

@@ -8,9 +8,8 @@ import pandas as pd
 
 from pydsse.errors import some_of
 from pydsse.tables.blocks import Block
-from pydsse.tables.by_meter import Releaser, pooled
 from pydsse.tables.findings import MOST_LISTED, Findings
-from pydsse.tables.names.streams import Stream
+from pydsse.tables.memory import IN_TURN, drained
 from pydsse.tables.timing.zones import as_index
 
 _SAME = 1e-9  # relative; two files may give one reading in two units
@@ -20,31 +19,23 @@ def joined(blocks: list[Block], duplicates: str, findings: Findings) -> list[Blo
     """Empties `blocks`. A stream is then in one block, unless its tables mark their intervals in different ways."""
     channels = [stream.channel for block in blocks for stream in block.streams]
     if len(set(channels)) == len(channels):
-        blocks.reverse()
-        return [_in_order(blocks.pop(), duplicates, findings) for _ in range(len(blocks))]
+        return [_in_order(block, duplicates, findings) for block in drained(blocks)]
     found_in = defaultdict(list)
     for number, block in enumerate(blocks):
         for column, stream in enumerate(block.streams):
-            found_in[stream, block.says_start, block.lengths is None].append((number, column))
-    groups = defaultdict(list)
+            found_in[stream.identity, block.says_start, block.lengths is None].append((number, column))
+    groups = defaultdict(list)  # of the streams that are in the same blocks
     for places in found_in.values():
         numbers, columns = zip(*places, strict=True)
         groups[numbers].append(columns)
-    waiting = {numbers: [blocks[number] for number in numbers] for numbers in groups}
+    waiting = [([blocks[number] for number in numbers], columns) for numbers, columns in groups.items()]
     blocks.clear()
-    releaser = Releaser()
-    for numbers, columns_by_stream in groups.items():
-        columns_by_part = zip(*columns_by_stream, strict=True)
-        parts = [_columns(*pair) for pair in zip(waiting.pop(numbers), columns_by_part, strict=True)]
-        block = parts[0]
-        if len(parts) > 1:
-            block = _stacked(parts)
-            releaser.freed(block.values.nbytes)
-        blocks.append(_in_order(block, duplicates, findings))
-    _refuse_overlaps(blocks, findings)
-    done = list(blocks)
-    blocks.clear()
-    return done
+    whole = []
+    for own, columns_by_stream in drained(waiting):
+        parts = [_columns(*pair) for pair in zip(own, zip(*columns_by_stream, strict=True), strict=True)]
+        whole.append(_in_order(_stacked(parts) if len(parts) > 1 else parts[0], duplicates, findings))
+    _refuse_overlaps(whole, findings)
+    return whole
 
 
 def _columns(block: Block, columns: tuple[int, ...]) -> Block:
@@ -62,8 +53,8 @@ def _stacked(parts: list[Block]) -> Block:
     return replace(
         first,
         label=some_of(dict.fromkeys(part.label for part in parts)),
-        time=np.concatenate([part.time for part in parts], out=pooled((rows,), np.int64)),
-        values=np.concatenate(values, axis=1, out=pooled((len(first.streams), rows), np.float64)).T,
+        time=np.concatenate([part.time for part in parts], out=IN_TURN.empty((rows,), np.int64)),
+        values=np.concatenate(values, axis=1, out=IN_TURN.empty((len(first.streams), rows), np.float64)).T,
         lengths=None if first.lengths is None else np.concatenate([part.lengths for part in parts]),
     )
 
@@ -72,8 +63,10 @@ def _in_order(block: Block, duplicates: str, findings: Findings) -> Block:
     if (block.time[1:] > block.time[:-1]).all():
         return block
     order = np.argsort(block.time, kind="stable")
-    time = block.time.take(order, out=pooled(order.shape, np.int64), mode="clip")
-    values = block.values.T.take(order, axis=1, out=pooled(block.values.T.shape, np.float64), mode="clip").T
+    time = block.time.take(order, out=IN_TURN.empty(order.shape, np.int64), mode="clip")
+    values = block.values.T.take(
+        order, axis=1, out=IN_TURN.empty(block.values.T.shape, np.float64), mode="clip"
+    ).T
     is_first = np.append(True, time[1:] > time[:-1])
     if not is_first.all():
         values = _one_a_stamp(block, time, values, np.flatnonzero(is_first), duplicates, findings)
@@ -94,16 +87,17 @@ def _one_a_stamp(
         findings.refuse(
             f"{block.label} has two different readings for one time",
             [f"{block.streams[column].channel} at {when} ({low[row, column]:g} and {high[row, column]:g})"],
-            "if the clocks went back, give --timezone; otherwise choose with --duplicates first, last or mean",
+            "if the clocks went back, give --timezone; if two columns hold it, leave one out with --as NAME=ignore; "
+            "otherwise choose with --duplicates first, last or mean",
         )
     return low
 
 
 def _refuse_overlaps(blocks: list[Block], findings: Findings) -> None:
-    seen: dict[Stream, Block] = {}
+    seen: dict[object, Block] = {}
     for block in blocks:
         for stream in block.streams:
-            other = seen.setdefault(stream, block)
+            other = seen.setdefault(stream.identity, block)
             if other is not block and max(block.time[0], other.time[0]) < min(block.time[-1], other.time[-1]):
                 problem = f"{other.label} and {block.label} cover the same time, and mark their intervals differently"
                 findings.refuse(problem, [stream.channel], "leave one of them out")

@@ -10,7 +10,6 @@ from pydsse.metering.channels import Channels
 from pydsse.metering.measure import base_case, measure
 from pydsse.tables.blocks import Block
 from pydsse.tables.findings import Findings
-from pydsse.tables.names.streams import Stream
 from pydsse.tables.timing.spacing import HOUR
 
 _SAMPLE_ROWS = 400
@@ -31,6 +30,11 @@ class _Look(NamedTuple):
     change: float  # the usual power, if they are a running total
 
     @property
+    def is_high(self) -> bool:
+        """Beside its changes, as a net register is although it also falls."""
+        return self.lowest > 20 * self.change
+
+    @property
     def is_total(self) -> bool:
         if self.only_rises < 0.75:
             return False
@@ -46,34 +50,35 @@ class _Look(NamedTuple):
             return self.is_total and self.rises >= 8
         if not self.change:
             return self.lowest > _NOMINAL_ERROR
-        return bool(self.only_rises or self.lowest > 20 * self.change)
+        return bool(self.only_rises or self.is_high)
 
 
-def running_totals(
-    blocks: Sequence[Block], channels: Channels, stated: str | None, findings: Findings
-) -> set[Stream]:
-    """`stated` is the user's word, interval or total. Without it, each table's meters are judged together."""
-    energies = [stream for block in blocks for stream in block.streams if stream.is_energy]
-    if stated or not energies:
-        return set(energies) if stated == "total" else set()
+def mark_running_totals(blocks: Sequence[Block], channels: Channels, findings: Findings) -> None:
+    """Replaces the blocks' streams that are registers, and checks those that say so. Each table's meters are judged together."""
+    if not channels.is_energy.any():
+        return
     nominal_kva = _nominal_kva(channels[channels.is_energy])
-    looks: dict[tuple[str, str], dict[Stream, _Look]] = defaultdict(dict)
+    tables = defaultdict(list)
     for block in blocks:
-        for stream, column in zip(block.streams, block.values.T, strict=True):
-            if stream.is_energy and not stream.is_total and len(column) > 1:
+        for k, stream in enumerate(block.streams):
+            if stream.is_energy and len(block.time) > 1:
                 per_kw = abs(stream.scale) / max(nominal_kva[stream.channel], 1e-9)
-                looks[block.label, stream.quantity][stream] = _look(block.time, column, per_kw)
-    totals = {stream for stream in energies if stream.is_total}
-    for (label, _), by_stream in looks.items():
-        if moving := [look for look in by_stream.values() if look.change]:
-            table = np.array(moving)
-            together = _Look(table[:, 0].mean(), table[:, 1].sum(), *np.median(table[:, 2:], axis=0))
-            for stream, look in by_stream.items():
-                if look.is_total_among(together):
-                    totals.add(stream)
-                    what = f"{label}: energies that only rise are read as running totals"
-                    findings.count(what, stream.channel, advice="if they are not, give --energy interval")
-    return totals
+                look = _look(block.time, block.values[:, k], per_kw)
+                tables[block.label, stream.quantity, stream.energy].append((block.streams, k, look))
+    for (label, _, said), energies in tables.items():
+        moving = np.array([look for _, _, look in energies if look.change])
+        if not len(moving):
+            continue
+        together = _Look(moving[:, 0].mean(), moving[:, 1].sum(), *np.median(moving[:, 2:], axis=0))
+        if said and together.only_rises < 0.5 and not together.is_high:
+            problem = f"{label} has running totals that rise and fall like the energies of intervals"
+            advice = "give --energy interval or --energy total"
+            findings.refuse(problem, [streams[k].channel for streams, k, _ in energies], advice)
+        for streams, k, look in [] if said else energies:
+            if look.is_total_among(together):
+                streams[k] = streams[k]._replace(energy="total")
+                what = f"{label}: energies that only rise are read as running totals"
+                findings.count(what, streams[k].channel, advice="if they are not, give --energy interval")
 
 
 def _nominal_kva(channels: Channels) -> dict[str, float]:

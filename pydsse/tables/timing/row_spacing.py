@@ -9,8 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from pydsse.errors import InputError
+from pydsse.tables.names.streams import Stream
+from pydsse.tables.timing.catch_ups import catch_ups
 from pydsse.tables.timing.spacing import (
     DAY,
+    MINUTE,
     Runs,
     is_multiple,
     nearest_round,
@@ -20,7 +23,6 @@ from pydsse.tables.timing.spacing import (
 )
 
 _SETTLED = 12  # equal spacings in a row, which missing rows do not make by chance
-_SAMPLE_ROWS = 1000
 _LONG = 1.5  # times the usual interval
 
 
@@ -31,6 +33,7 @@ class Intervals:
     ends: np.ndarray
     usual: np.ndarray | int  # the meter's interval at the time
     covered: np.ndarray | None = None  # what each reading really covers, unless that is always the usual
+    doubts: int = 0  # rows that are kept as one interval, but might catch up
 
     def is_long(self) -> np.ndarray:
         return np.zeros(len(self.ends), bool) if self.covered is None else self.covered >= _LONG * self.usual
@@ -62,7 +65,7 @@ class Intervals:
 def stated_intervals(ends: np.ndarray, lengths: np.ndarray) -> Intervals:
     """A length that is rare among a meter's rows is a catch-up or a fragment, and not an interval of its own."""
     if (lengths == lengths[0]).all() and lengths[0]:
-        return Intervals(ends, int(rounded(lengths[:1])[0]) if lengths[0] % 60_000_000 else int(lengths[0]))
+        return Intervals(ends, int(rounded(lengths[:1])[0]) if lengths[0] % MINUTE else int(lengths[0]))
     meant = rounded(lengths)
     kinds, counts = np.unique(meant[meant > 0], return_counts=True)
     if not len(kinds):
@@ -73,22 +76,14 @@ def stated_intervals(ends: np.ndarray, lengths: np.ndarray) -> Intervals:
     return Intervals(ends, np.where(is_own, meant, commonest), np.where(lengths > 0, lengths, commonest))
 
 
-def own_intervals(
-    time: np.ndarray, energy: np.ndarray | None, stated: int, likely: int, says_start: bool
-) -> Intervals:
-    """`energy` is (rows, columns), or None for other means. Raises InputError for a lone row of unknown interval."""
-    if says_start:  # the same problem with time running backwards
-        back = own_intervals(-time[::-1], None if energy is None else energy[::-1], stated, likely, False)
-        usual = back.usual if np.ndim(back.usual) == 0 else np.asarray(back.usual)[::-1]
-        if back.covered is not None:
-            return Intervals(time + back.covered[::-1], usual, back.covered[::-1])
-        if energy is None or np.ndim(usual):
-            return Intervals(time + usual, usual)
-        return own_intervals(
-            time + usual, energy, int(usual), 0, False
-        )  # the row after a gap may catch up as well
+def own_intervals(time: np.ndarray, energy: np.ndarray | None, stream: Stream) -> Intervals:
+    """Of stamps that end their intervals. `energy` is (rows, columns), or None for other means.
+
+    Raises InputError for a lone row of unknown interval.
+    """
+    stated = stream.mean_over or 0
     runs = runs_of(time)
-    base = _base_interval(runs, stated, likely)
+    base = _base_interval(runs, stated, stream.remembered)
     if not base:
         if not len(runs.repeats):
             raise InputError("one stamp does not show the interval of its energy")
@@ -98,23 +93,23 @@ def own_intervals(
         return Intervals(time, base)
     usual = _regimes(runs, base, stated)
     is_long = runs.spacing >= _LONG * usual
-    holds_all = np.zeros(len(usual), bool) if energy is None else _holds_all(runs, usual, is_long, energy)
+    holds_all = is_long & (stream.energy == "since-last")
+    doubts = 0
+    if energy is not None and stream.energy != "since-last" and is_long.any():
+        # Where the user says that no row catches up, the meter's interval may still change.
+        is_open = is_long & (runs.repeats > (stream.energy == "interval"))
+        holds_all, is_doubtful = catch_ups(runs, usual, is_open, energy)
+        doubts = int(runs.repeats[is_doubtful].sum())
     usual = np.where(holds_all & (runs.repeats > 1), runs.spacing, usual)
     # A day has 23 or 25 hours when the clocks change.
     is_own = (holds_all | ~is_long) & ((runs.spacing != usual) | (usual >= DAY))
+    if not is_own.any() and (usual == usual[0]).all():
+        return Intervals(time, int(usual[0]), None, doubts)
+    by_row = runs.by_row(usual)
     if not is_own.any():
-        return Intervals(time, int(usual[0]) if (usual == usual[0]).all() else _by_row(usual, runs))
-    by_row = _by_row(usual, runs)
-    return Intervals(
-        time, by_row, np.where(_by_row(is_own, runs), np.append(by_row[0], np.diff(time)), by_row)
-    )
-
-
-def _by_row(by_run: np.ndarray, runs: Runs) -> np.ndarray:
-    """The first row goes with the second."""
-    counts = runs.repeats.copy()
-    counts[0] += 1
-    return np.repeat(by_run, counts)
+        return Intervals(time, by_row, None, doubts)
+    covered = np.where(runs.by_row(is_own), np.append(by_row[0], np.diff(time)), by_row)
+    return Intervals(time, by_row, covered, doubts)
 
 
 def _base_interval(runs: Runs, stated: int, likely: int) -> int:
@@ -144,38 +139,3 @@ def _regimes(runs: Runs, base: int, stated: int) -> np.ndarray:
     before = spacing[sure[(following - 1).clip(min=0)]]
     keeps_on = ~is_sure & ((spacing == before) | ((spacing < after) & (before < after)))
     return np.where(keeps_on, before, after)
-
-
-def _holds_all(runs: Runs, usual: np.ndarray, is_long: np.ndarray, energy: np.ndarray) -> np.ndarray:
-    """For each run, whether its rows hold the energy of all the time since the row before."""
-    holds = np.zeros(len(usual), bool)
-    long = np.flatnonzero(is_long)
-    if not len(long) or (len(runs.repeats) == 1 and runs.repeats[0] > 1):
-        return holds
-    size = np.abs(energy[:, 0]) if energy.shape[1] == 1 else np.nansum(np.abs(energy), axis=1)
-    floor = 0.1 * size[:_SAMPLE_ROWS].min(initial=np.inf, where=size[:_SAMPLE_ROWS] > 0)
-    last = np.cumsum(runs.repeats)
-    first, count = (last - runs.repeats)[long], runs.repeats[long]
-    mean = np.add.reduceat(size[1:], last - runs.repeats)[long] / count
-    # The neighbours' energy over one usual interval. The very first row is part of its run.
-    before = np.where(
-        (first > 0) | (count == 1), size[first] * usual[long] / usual[(long - 1).clip(min=0)], 0
-    )
-    has_next = long + 1 < len(usual)
-    later = (long + 1).clip(max=len(usual) - 1)
-    after = np.where(has_next, size[(last[long] + 1).clip(max=len(size) - 1)] * usual[long] / usual[later], 0)
-    growth = mean / np.maximum(before, after).clip(floor)
-    is_nearer = growth > np.sqrt(runs.spacing[long] / usual[long])
-    if len(long) >= 5 and is_nearer.mean() > 0.5:  # this meter always catches up
-        holds[long] = is_nearer
-    elif is_nearer.any():
-        holds[long] = is_nearer & (growth > _largest_jump(size, runs, is_long, floor) ** (1 / np.sqrt(count)))
-    return holds
-
-
-def _largest_jump(size: np.ndarray, runs: Runs, is_long: np.ndarray, floor: float) -> float:
-    """By which an ordinary row's energy exceeds both of its neighbours', as when an appliance runs."""
-    is_ordinary = np.append(True, ~np.repeat(is_long, runs.repeats))[:_SAMPLE_ROWS]
-    size = np.where(is_ordinary, size[:_SAMPLE_ROWS], 0)
-    neighbours = np.maximum(size[:-1], np.append(size[2:], 0))
-    return float((size[1:] / neighbours.clip(floor))[is_ordinary[:-1]].max(initial=1))

@@ -27,6 +27,12 @@ class Runs(NamedTuple):
     spacing: np.ndarray
     repeats: np.ndarray
 
+    def by_row(self, by_run: np.ndarray) -> np.ndarray:
+        """The first row goes with the second."""
+        counts = self.repeats.copy()
+        counts[0] += 1
+        return np.repeat(by_run, counts)
+
 
 def nearest_round(duration: np.ndarray | float) -> np.ndarray:
     return _ROUND[np.searchsorted(_BETWEEN_ROUND, duration)]

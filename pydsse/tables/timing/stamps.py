@@ -12,16 +12,16 @@ import pyarrow as pa
 
 from pydsse.errors import InputError, some_of
 from pydsse.metering.channels import normalised
-from pydsse.tables.by_meter import pooled
 from pydsse.tables.cells import Cells, Table
 from pydsse.tables.findings import MOST_LISTED, Findings
 from pydsse.tables.layout import Layout
+from pydsse.tables.memory import IN_TURN
 from pydsse.tables.names import headings
 from pydsse.tables.timing.spacing import DAY, HOUR, MINUTE, SECOND
 from pydsse.tables.timing.times import parse_times
 from pydsse.tables.timing.zones import LocalClock
 
-_TIME_OF_DAY = re.compile(r"(\d days?,? )?\d?\d:\d\d.*|\d?\d(\.0)?\*?")
+_TIME_OF_DAY = re.compile(r"(\d days?,? )?\d?\d:\d\d.*|(he ?)?\d?\d(\.0)?[*x]?")
 _LIKE_A_STAMP = re.compile(
     r".*\d[:/-]\d.*|.*\d\.\d+\.\d.*|.*\d.*[a-z]{3}.*|[2-7]\d{4}(\.\d*)?|\d{8,14}(\.\d*)?"
 )
@@ -74,15 +74,16 @@ def time_columns(table: Table, names: Sequence[str], layout: Layout) -> TimeColu
             if samples
             else f"no time column among {some_of(names)}"
         )
-        example = shlex.quote(next(iter(samples), "NAME"))
+        alike = samples or [name for name in names if _holds_times(name, table.sample(name))]
+        example = shlex.quote(max(alike, key=lambda name: ":" in "".join(table.sample(name)), default="NAME"))
         raise InputError(f"{table.label} has {problem}; name the right one, as in --time-column {example}")
 
     durations = tuple(name for name in names if headings.DURATION.fullmatch(name))[:1]
     says_start = layout.stamps == "start" if layout.stamps else bool(starts)
     if starts and ends:
         return TimeColumns(stamp(starts), stamp(ends), says_start=True)
-    if durations and not (layout.stamps or starts or ends):
-        durations = ()  # it does not say which end of the interval is stamped
+    if not (layout.stamps or starts or ends):  # then a bare "minutes" may be part of the time of day
+        durations = tuple(name for name in durations if name.startswith(("interval", "duration")))
     return TimeColumns(stamp(starts or ends or plain), duration=durations, says_start=says_start)
 
 
@@ -142,7 +143,7 @@ class Stamps:
 
     def of(self, codes: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
         """One meter's stamps. If the table states the intervals, these are their ends, and their lengths follow."""
-        time = pooled(codes.shape, np.int64)
+        time = IN_TURN.empty(codes.shape, np.int64)
         if self._clock:
             time[:] = self._clock.instants(codes)
         else:
@@ -208,9 +209,30 @@ class Stamps:
         )
         day = day.str.replace(r"[ T]00:00(:00(\.0*)?)?$", "", regex=True)
         day = day.str.replace(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", regex=True)
-        hour = self._text(names[1]).str.replace(r"^(\d?\d)(\.0)?\*?$", r"\1:00", regex=True)
+        hour = self._text(names[1]).str.replace(r"(?i)^(?:he ?)?(\d?\d)(\.0)?[*x]?$", r"\1:00", regex=True)
         hour = hour.str.replace(r"^1 days?,? 0?0:", "24:", regex=True).str.replace("0 days ", "")
-        return day + " " + hour.str.replace(r"^(\d):", r"0\1:", regex=True)
+        hour = hour.str.replace(r"^(\d):", r"0\1:", regex=True)
+        if self._layout.timezone and day.notna().all() and hour.str.fullmatch(r"\d\d:00", na=False).all():
+            hour = self._on_the_clock(day, hour.str[:2].astype(int))
+        return day + " " + hour
+
+    def _on_the_clock(self, day: pd.Series, hour: pd.Series) -> pd.Series:
+        """Some tables count a day's hours, and so reach 23 or 25 when the clocks change."""
+        by_day = hour.groupby(day)
+        last = by_day.transform("max")
+        is_counted = (
+            last.isin((23, 25)) & (by_day.transform("min") == 1) & (by_day.transform("nunique") == last)
+        )
+        # A 25 in the midst of its day stands for the repeated hour instead.
+        rows = pd.Series(self._cells.rows).groupby([day, hour]).min()
+        for each in day[is_counted & (last == 25)].unique():
+            is_counted[day == each] = (rows[each, 25] > rows[each, 24]) == (rows[each, 24] > rows[each, 1])
+        if is_counted.any():
+            midnight = parse_times(day, self._layout).tz_localize(self._layout.zone(), "NaT", "shift_forward")
+            begun = midnight + pd.to_timedelta(hour.to_numpy() - 1, "h")
+            ends_the_day = pd.Series(begun.hour == 23).groupby(day).transform("any")
+            hour = hour.mask(is_counted & ends_the_day, begun.hour + 1)
+        return hour.map("{:02.0f}:00".format)
 
     def _between(self, starts: pd.DatetimeIndex, ends: pd.DatetimeIndex, is_time_of_day: bool) -> np.ndarray:
         if (starts.tz is None) != (ends.tz is None):

@@ -1,14 +1,14 @@
 """One series for each channel that has several: the meters of one load, and delivered less received energy."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from pydsse.tables.findings import Findings
+from pydsse.tables.memory import drained
 from pydsse.tables.names.naming import Namer
 from pydsse.tables.names.streams import Stream
 from pydsse.tables.timing.intervals import Track
@@ -24,56 +24,52 @@ class _Part(NamedTuple):
 
 
 def summed(tracks: list[Track], namer: Namer, findings: Findings) -> list[Track]:
-    """Empties `tracks`. A sum is a gap wherever one of its terms is, since it would be too low."""
-    streams = defaultdict(set)
-    for track in tracks:
-        for stream in track.streams:
-            streams[stream.channel].add(stream)
+    """May empty `tracks`. A sum is a gap wherever one of its terms is, since it would be too low."""
+    every = [stream for track in tracks for stream in track.streams]
+    if not any(stream.meter or stream.direction or stream.element for stream in every):
+        return tracks
+    counts = Counter(identity[0] for identity in {stream.identity for stream in every})
     several = {
-        channel
-        for channel, own in streams.items()
-        if len(own) > 1 or any(stream.meter or stream.direction == "received" for stream in own)
+        each.channel
+        for each in every
+        if counts[each.channel] > 1 or each.meter or each.direction == "received"
     }
+    only_volts = {each.meter for each in every} - {each.meter for each in every if each.of == "power"}
     kept: list[Track] = []
-    pieces: dict[str, dict[Stream, list[Track]]] = defaultdict(lambda: defaultdict(list))
-    for track in tracks:
-        plain = [k for k, stream in enumerate(track.streams) if stream.channel not in several]
-        if len(plain) == len(track.streams):
-            kept.append(track)
-            continue
+    pieces: dict[str, dict[Stream, list[tuple[Track, int]]]] = defaultdict(lambda: defaultdict(list))
+    for track in drained(tracks):
+        plain = []
         for k, stream in enumerate(track.streams):
             if stream.channel in several:
-                pieces[stream.channel][stream].append(_columns(track, [k]))
-            elif k == plain[0]:
-                kept.append(_columns(track, plain))
-    tracks.clear()
+                pieces[stream.channel][Stream(*stream.identity)].append((track, k))
+            else:
+                plain.append(k)
+        if plain or not track.streams:
+            kept.append(track.columns(plain))
     for channel in list(pieces):
-        parts = {stream: _part(stream, own) for stream, own in pieces.pop(channel).items()}
+        parts = {
+            stream: _in_order([_part(*each) for each in own]) for stream, own in pieces.pop(channel).items()
+        }
         parts = {stream: part for stream, part in parts.items() if len(part.time)}
-        if parts and (whole := _combined(parts, namer, findings)):
-            kept += _as_tracks(Stream(channel), whole)
+        stream = Stream(channel)
+        heard = {each.meter for each in parts}
+        expected = [*namer.meters_of(channel), *namer.meters_of(stream.place)] if any(heard) else []
+        silent = [meter for meter in expected if meter not in heard and meter not in only_volts]
+        if silent and stream.of == "power":
+            what = "sums that lack the readings of one of their meters are left out"
+            advice = "take a meter that is gone out of the map, or leave it out with --as METER=ignore"
+            findings.count(what, f"{channel} lacks {silent[0]}", advice=advice)
+        elif parts:
+            kept += _as_tracks(stream, _sum(parts) if stream.of == "power" else _mean(parts))
     return kept
 
 
-def _columns(track: Track, columns: list[int]) -> Track:
-    values = track.values[:, columns[0], None] if len(columns) == 1 else track.values[:, columns]
-    return replace(
-        track, streams=[track.streams[k] for k in columns], values=values, scale=track.scale[columns]
-    )
-
-
-def _part(stream: Stream, tracks: list[Track]) -> _Part:
-    parts = []
-    for track in tracks:
-        present = ~np.isnan(track.values[:, 0])
-        # Exports differ on whether received energy has a minus sign.
-        values = (
-            -np.abs(track.values[present, 0]) if stream.direction == "received" else track.values[present, 0]
-        )
-        parts.append(
-            _Part(track.time[present], np.full(len(values), track.interval), values * track.scale[0])
-        )
-    return _in_order(parts)
+def _part(track: Track, column: int) -> _Part:
+    present = ~np.isnan(track.values[:, column])
+    values = track.values[present, column]
+    if track.streams[column].direction == "received":  # exports differ on whether it has a minus sign
+        values = -np.abs(values)
+    return _Part(track.time[present], np.full(len(values), track.interval), values * track.scale[column])
 
 
 def _in_order(parts: list[_Part]) -> _Part:
@@ -84,19 +80,14 @@ def _in_order(parts: list[_Part]) -> _Part:
     return _Part(*(each[order] for each in whole))
 
 
-def _combined(parts: dict[Stream, _Part], namer: Namer, findings: Findings) -> _Part | None:
-    first = next(iter(parts))
-    if first.of != "power":  # two meters on one service read the same volts
-        whole = _in_order(list(parts.values()))
-        means = pd.DataFrame(whole._asdict()).groupby("time").agg({"lengths": "max", "values": "mean"})
-        return _Part(means.index.to_numpy(), means["lengths"].to_numpy(), means["values"].to_numpy())
-    if silent := namer.silent_meters(list(parts)):
-        findings.count(
-            "sums that lack the readings of one of their meters are left out",
-            f"{first.channel} lacks {silent[0]}",
-            advice="take a meter that is gone out of the map, or leave it out with --as METER=ignore",
-        )
-        return None
+def _mean(parts: dict[Stream, _Part]) -> _Part:
+    """Two meters on one service read the same volts."""
+    whole = _in_order(list(parts.values()))
+    means = pd.DataFrame(whole._asdict()).groupby("time").agg({"lengths": "max", "values": "mean"})
+    return _Part(means.index.to_numpy(), means["lengths"].to_numpy(), means["values"].to_numpy())
+
+
+def _sum(parts: dict[Stream, _Part]) -> _Part:
     terms = _terms({stream: part for stream, part in parts.items() if not _is_in_a_net(stream, parts)})
     coarsest = max((term for _, term in terms), key=lambda term: term.lengths.max())
     total = np.zeros(len(coarsest.time))
