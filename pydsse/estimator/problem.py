@@ -15,10 +15,10 @@ from pydsse.metering.sensors import Sensors
 from pydsse.physics.posterior import METER, SOURCE_VARIABLES, Gaussian, Observations, Posterior
 
 TOLERANCE, EXACT_TOLERANCE = 3e-3, 3e-5  # exact readings deserve a further Gauss-Newton step
-LIMIT, OWN_LIMIT = (
-    3.5,
-    6.0,
-)  # sigmas below which no rare explanation of a reading, or of a device's own, matters
+# A step is searched for faults only if some reading is this many sigmas from what the others predict.
+LIMIT = 3.5  # below which no rare explanation matters
+OWN_LIMIT = 6.0  # for a device's own reading, among up to so many of those
+OWN_READINGS = 250
 NEGLIGIBLE = 1e-6  # a variance of a control, in its steps squared
 _ERROR_BARS = frozenset(("v_variance", "angle_variance", "power_variance", "probe_variance"))
 
@@ -176,7 +176,10 @@ class Problem:
         redundancy = np.clip(1 - found.expected_variance[0] / noise, 1e-10, 1)
         meters["usual_variance"] = np.nan_to_num(noise / redundancy - noise)
         limit = LIMIT * np.sqrt(1 + np.nan_to_num(self.declared_variance * redundancy / noise))
-        meters["limit"] = np.where(self.equations.device < 0, limit, OWN_LIMIT)
+        is_own = self.equations.device >= 0
+        # Loads have heavy tails, so the largest of many grows like a power of their number.
+        own_limit = OWN_LIMIT * max(is_own.sum() / OWN_READINGS, 1) ** (1 / 8)
+        meters["limit"] = np.where(is_own, own_limit, limit)
         return replace(gaussian, meters=meters)
 
     def _usually(self, gaussian: Gaussian, wanted: tuple[str, ...]) -> Posterior:
