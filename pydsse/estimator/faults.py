@@ -186,7 +186,7 @@ class _Search:
         error = residual[row, channel] / np.where(
             out, 1, share
         )  # against a prediction from the other readings
-        variance = np.where(out, noise + found.expected_variance[row, channel], noise / share)
+        variance = np.where(out, noise + found.expected_variance[row, channel].clip(0), noise / share)
         value = values[row, channel]
         now.expected[row, channel] = value - error
         now.sigmas[row, channel] = error / np.sqrt(variance)

@@ -177,6 +177,7 @@ class Means:
             self._centre_source(point, np.abs(likeliest.voltages) + error.mean * base_volts)
         lasting_share = 1 - self._scatter / (weight @ given.added_noise + 1e-300)
         bias = np.nan_to_num(self._values - point.expected) * lasting_share
+        bias[problem.is_exact] = 0  # it would be less exact than the readings that it corrects
         missed = error.mean + (np.abs(likeliest.voltages) - np.abs(point.voltages)) / base_volts
         lasting = Lasting(
             voltage=missed**2 + error.variance + likeliest.v_variance / base_volts**2,

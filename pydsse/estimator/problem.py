@@ -57,14 +57,14 @@ class Problem:
         self.channel_size = self._channel_sizes()
         self.gross_width = self.channel_size * np.where(self.is_voltage, assumed.GROSS_VOLTAGE_SPREAD, 1)
         self.declared_variance = sensors.sigma(np.where(self.is_signed, self.channel_size, self.usual)) ** 2
-        is_exact = (sensors.absolute / self.channel_size + sensors.share < 2e-4) & ~self.is_report
-        is_exact[self._angles] = False
+        self.is_exact = (sensors.absolute / self.channel_size + sensors.share < 2e-4) & ~self.is_report
+        self.is_exact[self._angles] = False
         self.averaging = 1 / np.asarray(samples) - 1 / np.asarray(samples_within)
         self.noise_multiple = meters.noise * self.averaging + meters.slow_noise * (within is None)
         self.gaussian = replace(
             self._varying(hours, within),
             meters=self._meter_table(),
-            tolerance=EXACT_TOLERANCE if is_exact.any() else TOLERANCE,
+            tolerance=EXACT_TOLERANCE if self.is_exact.any() else TOLERANCE,
             mirrored_limit=LIMIT,
         )
         self._between: dict[tuple[float, float], np.ndarray] = {}
@@ -146,7 +146,9 @@ class Problem:
         table["gain"], table["offset"] = meters.gain, meters.offset
         table["absolute"] = sensors.absolute * np.sqrt(multiple)
         table["share"] = sensors.share * np.sqrt(multiple)
-        table["floor"] = multiple * (floor**2 + assumed.EXACT**2) * self.channel_size**2
+        table["floor"] = (
+            multiple * floor**2 + np.maximum(multiple, 1) * assumed.EXACT**2
+        ) * self.channel_size**2
         table["floor"] += meters.rounding**2 / 12 * self.averaging
         if self.within is None:  # a meter that the history lacked also sees the errors that last
             lasting = self.prior.lasting
