@@ -53,6 +53,14 @@ def test_the_examples_of_the_reference_pages():
     assert len(names["voltages"]) == len(pd.read_parquet("voltages.parquet")) == 2 * 41
 
 
+def test_the_trackers_example(series13):
+    pydsse.train(series13, "bayes", out="models/north")
+    series13.readings[-8:].to_frame().to_csv("today.csv")
+    exec(blocks("estimator.md", "python")[0], names := {})
+    expected = pydsse.estimate("models/north", "today.csv", causal=True)
+    np.testing.assert_allclose(names["result"].voltages, expected.voltages[3:], rtol=1e-7)
+
+
 def test_an_estimate_loads_neither_torch_nor_plotly(series13):
     script = "import sys; from pydsse.cli.main import run; print(run(sys.argv[1:]), {'torch', 'plotly', 'jinja2'} & {*sys.modules})"
     command = [
