@@ -23,7 +23,16 @@ FEEDERS = {
 SCORED_STEPS = 576  # the last two days of fourteen
 ENERGISED_PU = 0.6
 SIGMAS = {"95%": 1.96, "50%": 0.674}
-HEADER = ["Feeder", "Readings", "Script", "MAE", "Volts inside", "kW inside", "Channels ever suspected", "CPU (s)"]
+HEADER = [
+    "Feeder",
+    "Readings",
+    "Script",
+    "MAE",
+    "Volts inside",
+    "kW inside",
+    "Channels ever suspected",
+    "CPU (s)",
+]
 
 
 def simulated(study: Study, public: Path, name: str) -> Path:

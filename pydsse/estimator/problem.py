@@ -254,6 +254,31 @@ class Problem:
                 given = replace(given, latent_precision=precision, latent_vector=vector)
         return self.equations.conditioner.solve(gaussian, given, wanted)
 
+    @cached_property
+    def _services(self) -> tuple[np.ndarray, np.ndarray]:
+        """The voltage channels at devices whose P is metered, and those P channels."""
+        channels, branches = self.channels, self.channels.feeder.branches
+        own = np.flatnonzero((self.equations.device >= 0) & channels.of("p"))
+        of_device, of_node = np.full(len(self.size), -1), np.full(len(channels.feeder.nodes) + 1, -1)
+        of_device[self.equations.device[own]] = own
+        np.maximum.at(of_node, branches.ends[:, 0], of_device[branches.device])
+        voltages = np.flatnonzero(channels.of("v") & (of_node[channels.node] >= 0))
+        return voltages, of_node[channels.node[voltages]]
+
+    def service_noise(self, values: np.ndarray) -> list[np.ndarray]:
+        """A variance to add, if any: a wrong service's error grows with its customer's power, beyond the usual range."""
+        voltages, powers = self._services
+        size = self.size[self.equations.device[powers]]
+        beyond = np.fmax(((values[:, powers] - self.usual[powers]) / size) ** 2 - 1, 0)
+        if not beyond.any():
+            return []
+        noise, error = (
+            np.zeros(values.shape, order="F"),
+            self.prior.lasting.voltage[self.channels.node[voltages]],
+        )
+        noise[:, voltages] = beyond * error * self.channel_size[voltages] ** 2
+        return [noise]
+
     def residual(self, values: np.ndarray, expected: np.ndarray) -> np.ndarray:
         """NaN where there is no reading, and for a control's report."""
         residual = (values - self.meters.offset) / self.meters.gain - expected

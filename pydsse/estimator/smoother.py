@@ -453,7 +453,9 @@ def _observations(problem: Problem, table: Table, parent: Solved | None, state: 
     if len(problem.equations.doubtful) or (state != problem.channels.feeder.state).any():
         given.state = state
     noise = [each.weight * problem.variance_between(each.shorter, each.longer) for each in table.mismatches]
-    if parent is not None:
+    if parent is None:
+        noise += problem.service_noise(table.values)
+    else:
         above, rows, found = np.searchsorted(parent.table.columns, table.columns), table.parent, parent.found
         residual = parent.problem.residual(parent.table.values, found.expected)[:, above]
         unusable = (
@@ -474,7 +476,7 @@ def _observations(problem: Problem, table: Table, parent: Solved | None, state: 
         free = np.where(found.converged[:, None], found.free - problem.gaussian.free_mean, 0)
         free[:, SOURCE_VARIABLES:] = 0
         given.free_shift = free[rows]
-    given.added_noise = np.sum(noise, axis=0) if noise else None
+    given.added_noise = sum(noise[1:], noise[0]) if noise else None
     return given
 
 
