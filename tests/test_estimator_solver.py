@@ -302,16 +302,15 @@ def test_a_step_is_the_same_alone_or_in_a_batch_on_every_instruction_set(variant
 @pytest.mark.parametrize("name", ["ieee13", "ieee34", "ieee37", "ieee123"])
 def test_exact_readings_at_every_node_give_the_power_flow(name):
     feeder, random = pydsse.load_feeder(name), np.random.default_rng(0)
-    power = feeder.nominal_power * random.uniform(0.8, 1.2, (5, len(feeder.devices)))
-    truth = solved(feeder, power, np.ones(5), feeder.state)
+    power = feeder.nominal_power * random.uniform(0.8, 1.2, (20, len(feeder.devices)))
+    truth = solved(feeder, power, np.ones(20), feeder.state)
     names = [*(f"{part}:{node}" for part in "pq" for node in feeder.nodes), *feeder.controls]
     frame = pd.DataFrame(
-        measure(parse_channels(feeder, names), truth), pd.date_range("2024-01-01", periods=5), names
+        measure(parse_channels(feeder, names), truth), pd.date_range("2024-01-01", periods=20), names
     )
     result = pydsse.estimate(feeder, frame, pd.DataFrame({"channel": names, "sigma": 0}))
-    assert (
-        np.abs(result.voltages - truth.voltages) / feeder.base_volts
-    ).max() < 1e-5  # round-off, where there is no ground
+    error = np.abs(result.voltages - truth.voltages) / feeder.base_volts
+    assert error.max() < 5e-5  # round-off, where there is no ground
     assert result.suspects.empty and (result.status == "ok").all()
 
 

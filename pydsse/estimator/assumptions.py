@@ -59,6 +59,7 @@ TAP_RANGE = (0.75, 1.25)  # a reported ratio outside this is a fault, such as a 
 TAP_SPREAD = 8.0
 OTHER_STATUS_PROBABILITY = {"capcontrol": 0.5, "": 0.05}  # than the script's, by what moves the bank
 POSITION_TOLERANCE = 0.2  # how far a wrong script can shift the apparent position
+LINEAR_CONTROL_ERROR = 1e-3  # of a channel's size: no reading is more exact than a survey's linear controls
 CHANGE_HOURS = (2000.0, 100.0, 12.0, 2.0)  # between changes that no relay explains
 UNREGULATED_PROBABILITY = 1e-3  # that a regulator does not follow the script's settings
 

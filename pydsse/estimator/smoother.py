@@ -276,6 +276,11 @@ class Window:
         )
         if len(own):
             given = replace(given, latent_precision=precision, latent_vector=_times(precision, mean))
+        if len(own) and problem.is_exact.any():
+            noise = np.zeros(table.values.shape) if given.added_noise is None else given.added_noise
+            given.added_noise = (
+                noise + problem.is_exact * (assumed.LINEAR_CONTROL_ERROR * problem.channel_size) ** 2
+            )
         solved = self._solved(table, problem, given, wanted, False)
         found = solved.found
         for array in (found.information, found.information_vector, found.latent):
