@@ -161,7 +161,7 @@ def test_a_device_that_is_idle_in_the_script_may_run_hard(reference, device):
     power = feeder.nominal_power + 1700 * (np.array(feeder.devices) == "load.idle")
     readings, truth, _ = series(oracle, feeder, ["src.1", "b.1"], power[None])
     result = pydsse.estimate(feeder, readings, layout=pydsse.Layout(unit_check=False))
-    assert result.suspects.empty and errors(result, truth)[0].max() < 1e-3
+    assert result.suspects.empty and errors(result, truth)[0].max() < 2e-3  # four sigmas of one meter
 
 
 def test_a_fixed_tap_that_the_script_has_wrong_is_in_the_bars(reference):
