@@ -17,7 +17,7 @@ from pydsse.metering.sensors import Sensors
 
 STATUSES = ("ok", "no-readings", "poor-fit", "failed")
 OK, NO_READINGS, POOR_FIT, FAILED = range(4)
-CHUNK_VALUES = 2_000_000  # of steps × nodes
+CHUNK_VALUES = 2_000_000  # of steps × nodes, or of steps × the devices' P and Q
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -119,4 +119,5 @@ class Estimator(ABC):
 
 
 def chunk_steps(feeder: Feeder) -> int:
-    return max(64, CHUNK_VALUES // len(feeder.nodes) // 64 * 64)
+    width = max(len(feeder.nodes), 2 * len(feeder.devices))
+    return max(64, CHUNK_VALUES // width // 64 * 64)
