@@ -21,7 +21,7 @@ def arrived(readings: Readings) -> Readings:
         return Readings.of_snapshots(readings.time, np.array(readings.values, order="F"), readings.sensors)
     values = np.full((len(readings), len(readings.sensors.channels)), np.nan, order="F")
     for series in readings.series:
-        last = series.start + series.span * (1 + np.arange(len(series.values))) - 1
+        last = series.last_steps
         inside = (last >= 0) & (last < len(readings))
         cells = np.ix_(last[inside], series.columns)
         values[cells] = np.fmax(values[cells], series.values[inside])

@@ -50,6 +50,10 @@ class Table:
     def __len__(self) -> int:
         return len(self.values)
 
+    def elapsed(self, since: float = -np.inf) -> np.ndarray:
+        """Each row's hours after the row before. The first counts from `since`, in hours since 1970."""
+        return np.diff(hours_of(self.time), prepend=since)
+
     def __getitem__(self, rows: np.ndarray | slice) -> "Table":
         return replace(
             self,
@@ -71,6 +75,10 @@ def rows_under(tables: list[Table], rows: np.ndarray) -> list[Table]:
         taken.append(replace(table[inside], parent=np.searchsorted(rows, table.parent[inside])))
         rows = inside
     return taken
+
+
+def hours_of(time: pd.DatetimeIndex) -> np.ndarray:
+    return time.as_unit("us").asi8 / 3.6e9
 
 
 def step_hours(time: pd.DatetimeIndex) -> float:
@@ -119,7 +127,7 @@ class Clocks:
         """Of the first clock."""
         filled = np.zeros(self.rows, bool)
         for series in self._readings.series:
-            last = series.start + series.span * (1 + np.flatnonzero(~np.isnan(series.values).all(axis=1))) - 1
+            last = series.last_steps[~np.isnan(series.values).all(axis=1)]
             filled[((last - self._origin) // self.span).clip(0, self.rows - 1)] = True
         return np.flatnonzero(filled)
 

@@ -177,9 +177,7 @@ class _Search:
         """For each reading worth asking about: its row and channel, the gain of leaving it out or back in, and a fault's log-density."""
         problem = self._problem
         residual = problem.residual(values, found.expected)
-        redundancy = found.noise_variance * (1 - found.expected_variance / found.noise_variance).clip(
-            1e-10, 1
-        )
+        redundancy = found.noise_variance * found.redundancy
         worth_asking = (residual**2 > 4 * redundancy) & found.converged[:, None]
         row, channel = np.nonzero(now.rejected | worth_asking)
 

@@ -175,7 +175,7 @@ class Problem:
         gaussian = replace(gaussian, held=held)
         found = self._usually(gaussian, ("expected_variance", "noise_variance"))
         noise, meters = found.noise_variance[0], gaussian.meters.copy()
-        redundancy = np.clip(1 - found.expected_variance[0] / noise, 1e-10, 1)
+        redundancy = found.redundancy[0]
         meters["usual_variance"] = np.nan_to_num(noise / redundancy - noise)
         limit = LIMIT * np.sqrt(1 + np.nan_to_num(self.declared_variance * redundancy / noise))
         is_own = self.equations.device >= 0

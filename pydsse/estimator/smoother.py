@@ -11,11 +11,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator import controls, faults
-from pydsse.estimator.clocks import Table, rows_under
+from pydsse.estimator.clocks import Table, hours_of, rows_under
 from pydsse.estimator.controls import CERTAIN, Decisions, Evidence, Reports
 from pydsse.estimator.equations import Equations
 from pydsse.estimator.faults import Faults
@@ -341,7 +340,7 @@ class Window:
         )
 
     def _elapsed(self, table: Table) -> np.ndarray:
-        return np.diff(hours_of(table.time), prepend=self._belief.hours.get(table.hours, -np.inf))
+        return table.elapsed(self._belief.hours.get(table.hours, -np.inf))
 
     def _mean_controls(self, decisions: Decisions, level: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each row of a clock: the state at its end, how many steps its mean is from that, and that mean's variance."""
@@ -532,7 +531,3 @@ def _marginal(
 
 def _times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return np.einsum("tij,tj->ti", matrices, vectors)
-
-
-def hours_of(time: pd.DatetimeIndex) -> np.ndarray:
-    return time.as_unit("us").asi8 / 3.6e9

@@ -12,7 +12,7 @@ import numpy as np
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.loads import Unseen
 from pydsse.estimator.prior import Devices, Meters, Process, Source, clock_features, combined
-from pydsse.estimator.smoother import Solved, hours_of, own_evidence
+from pydsse.estimator.smoother import Solved, own_evidence
 from pydsse.physics.chains import DeviceChain, filter_latent
 from pydsse.physics.posterior import SOURCE_VARIABLES
 
@@ -29,10 +29,6 @@ OUTLYING = 6.0  # robust sigmas, beyond which a residual says nothing of the usu
 
 def _ratio(squares: np.ndarray, determined: np.ndarray) -> np.ndarray:
     return (squares + assumed.PRIOR_WEIGHT) / (determined + assumed.PRIOR_WEIGHT)
-
-
-def _elapsed(solved: Solved) -> np.ndarray:
-    return np.diff(hours_of(solved.table.time), prepend=-np.inf)
 
 
 def trimmed_residuals(solved: Solved) -> np.ndarray:
@@ -118,7 +114,7 @@ def _likeliest_variance(value: np.ndarray, precision: np.ndarray, still_probabil
 
 def _memory(solved: Solved, value: np.ndarray, precision: np.ndarray) -> float:
     """Of one variable of unit variance, from where each row's readings put it."""
-    elapsed = _elapsed(solved)[solved.found.converged, None]
+    elapsed = solved.table.elapsed()[solved.found.converged, None]
     information, vector = precision[:, None, None], (precision * value)[:, None]
 
     def log_probability(hours: float) -> float:
@@ -261,7 +257,9 @@ def _own_process(solved: Solved, process: Process) -> Process:
         DeviceChain(gaussian.own[metered], white * ones, hours * ones, assumed.FORGETTING_PROBABILITY)
         for hours, white in options
     )
-    log_likelihood = np.array([chain.log_likelihood(_elapsed(solved)[rows], evidence) for chain in chains])
+    log_likelihood = np.array(
+        [chain.log_likelihood(solved.table.elapsed()[rows], evidence) for chain in chains]
+    )
     typical = log_likelihood.mean(axis=1)
     chosen = np.full(len(gaussian.own), typical.argmax())
     chosen[metered] = (log_likelihood + typical[:, None] * assumed.PRIOR_WEIGHT / len(evidence)).argmax(

@@ -29,6 +29,11 @@ class Series:
         start = self.start + first_row * self.span - first
         return Series(self.columns, self.values[first_row:stop_row], self.span, start)
 
+    @property
+    def last_steps(self) -> np.ndarray:
+        """The step that ends each row."""
+        return self.start + self.span * (1 + np.arange(len(self.values))) - 1
+
 
 @dataclass(frozen=True, eq=False)
 class Readings:

@@ -92,6 +92,11 @@ class Posterior:
         return self.change < FAILED_STEP
 
     @property
+    def redundancy(self) -> np.ndarray:
+        """The share of an error in a reading that shows in its residual. It is never zero."""
+        return (1 - self.expected_variance / self.noise_variance).clip(1e-10, 1)
+
+    @property
     def log_evidence(self) -> np.ndarray:
         """The readings' marginal likelihood, up to a constant of the network."""
         evidence = -0.5 * (self.misfit + self.log_determinant + self.count * np.log(2 * np.pi))
