@@ -228,8 +228,14 @@ def test_a_signal_ends_a_load_that_iterates_without_end(opendss):
     hunting += "".join(f"new line.s{k} bus1=b bus2=s{k} c1=0 c0=0\n" for k in range(3000))
     path = small(hunting, "set maxcontroliter=100000\nsolve")
     program = f"""import signal, pydsse.opendss.reader
+from pydsse.opendss.engine import Engine
 signal.signal(signal.SIGALRM, signal.default_int_handler)
-signal.alarm(1)
+in_rounds = Engine.in_rounds
+def interrupted(engine, solving):
+    if engine.dss.Solution.MaxControlIterations() == 100000:
+        signal.alarm(1)
+    in_rounds(engine, solving)
+Engine.in_rounds = interrupted
 pydsse.opendss.reader.read_feeder({str(path)!r})"""
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120)
     assert (ended.returncode, "in_rounds" in ended.stderr) == (-signal.SIGINT, True)
