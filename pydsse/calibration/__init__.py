@@ -1,0 +1,1 @@
+"""Corrections to a feeder from its own meters, their proof, and places for new meters."""
