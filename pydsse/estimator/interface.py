@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pydsse.errors import InputError, some_of
+from pydsse.estimator.events import events
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
@@ -37,6 +38,10 @@ class Estimate:
     q_sigma: np.ndarray | None = None
     fit: np.ndarray | None = None  # (steps,) chi-square for each reading; about 1 where the model fits
     suspects: pd.DataFrame | None = None  # time, channel, reading, expected, sigmas
+    incidents: pd.DataFrame | None = (
+        None  # a row for each step and thing that is abnormal in it; see events.py
+    )
+    network: np.ndarray | None = None  # (steps,) of Feeder: the one in force, with the inferred switching
 
     def __repr__(self) -> str:
         return f"<Estimate of {self.feeder.name}: {len(self.time):,} steps, {len(self.nodes):,} nodes>"
@@ -53,6 +58,24 @@ class Estimate:
     def status(self) -> np.ndarray:
         return np.array(STATUSES)[self.code]
 
+    @property
+    def dead(self) -> np.ndarray:
+        """(steps, nodes): the phase nodes that the script supplies, and that are at 0 V."""
+        return (self.voltages == 0) & self.feeder.phase_nodes
+
+    @property
+    def events(self) -> pd.DataFrame | None:
+        """What happened, when, where and how probably."""
+        return None if self.incidents is None else events(self.incidents)
+
+    def networks(self) -> Iterator[tuple[np.ndarray, Feeder]]:
+        """The steps of each network in force, and that network. It has the nodes, elements and controls of `feeder`."""
+        if self.network is None:
+            yield np.arange(len(self.time)), self.feeder
+            return
+        for feeder in dict.fromkeys(self.network):
+            yield np.flatnonzero(self.network == feeder), feeder
+
     def __getitem__(self, steps: slice) -> "Estimate":
         """Consecutive steps."""
         time = self.time[steps]
@@ -61,8 +84,9 @@ class Estimate:
         parts: dict[str, Any] = {
             name: each[steps] for name, each in vars(self).items() if isinstance(each, np.ndarray)
         }
-        if self.suspects is not None:
-            parts["suspects"] = self.suspects[self.suspects["time"].isin(time)].reset_index(drop=True)
+        for name, table in vars(self).items():
+            if isinstance(table, pd.DataFrame) and len(table):
+                parts[name] = table[table["time"].isin(time)].reset_index(drop=True)
         return replace(self, time=time, **parts)
 
     @classmethod
@@ -75,14 +99,17 @@ class Estimate:
         whole: dict[str, Any] = {
             name: np.empty_like(each, shape=(len(time), *each.shape[1:])) for name, each in arrays.items()
         }
-        done, suspects = 0, []
+        tables: dict[str, list[pd.DataFrame]] = {
+            name: [] for name, each in vars(first).items() if isinstance(each, pd.DataFrame)
+        }
+        done = 0
         for part in itertools.chain([first], parts):
             for name, array in whole.items():
                 array[done : done + len(part.time)] = getattr(part, name)
             done += len(part.time)
-            suspects.append(part.suspects)
-        if first.suspects is not None:
-            whole["suspects"] = pd.concat(suspects, ignore_index=True)
+            for name, pieces in tables.items():
+                pieces.append(getattr(part, name))
+        whole |= {name: pd.concat(pieces, ignore_index=True) for name, pieces in tables.items()}
         return replace(first, time=time, **whole)
 
 

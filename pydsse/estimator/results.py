@@ -5,6 +5,7 @@ import pandas as pd
 import scipy.special
 
 from pydsse.estimator import assumptions as assumed
+from pydsse.estimator.events import incidents_table
 from pydsse.estimator.faults import fits_poorly
 from pydsse.estimator.interface import FAILED, NO_READINGS, OK, POOR_FIT, Estimate
 from pydsse.estimator.smoother import Result, Solved
@@ -59,6 +60,8 @@ def estimate_of(result: Result, uncertainty: bool) -> Estimate:
         power=power,
         fit=misfit / count,
         suspects=_suspects(result),
+        incidents=incidents_table(time[:0], []),
+        network=np.full(len(time), feeder),
         **sigmas,
     )
 
