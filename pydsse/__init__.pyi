@@ -1,3 +1,4 @@
+from .calibration.validation import validate as validate
 from .errors import ConvergenceError as ConvergenceError
 from .errors import InputError as InputError
 from .errors import PydsseError as PydsseError

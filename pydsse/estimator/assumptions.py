@@ -40,6 +40,7 @@ STEADY_SHARES = (
     (0.3, 0.3),
     (1.0, 0.3),
 )  # of a declared variance; probability
+STEADY_SHARE = sum(share * probability for share, probability in STEADY_SHARES)
 NOISE_FLOOR = 0.25  # a share of power or current is taken of at least this much of the usual apparent value
 EXACT = 1e-5  # of a channel's size: the least sigma, which keeps exact readings that repeat each other apart
 GROSS_PROBABILITY = 3e-3

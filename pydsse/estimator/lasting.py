@@ -186,6 +186,7 @@ class Means:
                 likeliest.power_variance.view(float) + (point.power - likeliest.power).view(float) ** 2
             ).reshape(-1, 2),
             source=prior.lasting.source,
+            steady_share=error.steady_share,
         )
         clock = prior.devices.shift(self._solved.table.time)
         shift = 0 if clock is None else clock[self._solved.found.converged].mean(axis=0)

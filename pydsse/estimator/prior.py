@@ -152,6 +152,7 @@ class Lasting:
     angle: np.ndarray  # (nodes,) radians squared
     power: np.ndarray  # (devices, 2) of P and Q
     source: float = 0.0  # per unit squared, where no voltage was metered
+    steady_share: float = assumed.STEADY_SHARE  # of a voltage meter's declared variance, which is its gain
 
 
 @dataclass(frozen=True, eq=False)

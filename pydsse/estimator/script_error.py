@@ -26,6 +26,7 @@ class Discrepancy:
     mean: np.ndarray
     variance: np.ndarray
     angle_variance: np.ndarray
+    steady_share: float = assumed.STEADY_SHARE  # of the voltage meters' declared variance
 
     @property
     def mean_square(self) -> np.ndarray:
@@ -127,7 +128,8 @@ class ScriptError:
             row += [walk_tree(self.parent, scale * self.magnitude, *seen).log_likelihood for scale in scales]
             row += np.log(probability) + 0.5 * (np.log(weight) - weight * mean**2).sum()
         posterior = scipy.special.softmax(log_posterior)
-        steady = posterior.sum(axis=1) @ shares * declared
+        steady_share = float(posterior.sum(axis=1) @ shares)
+        steady = steady_share * declared
         seen, pairs = (
             evidence(1 / (steady + scatter), mean),
             np.array(list(itertools.product(scales, scales))),
@@ -161,4 +163,5 @@ class ScriptError:
             lasting.mean[self.position],
             variance[self.position] + common,
             self._accumulated(scale * self.angle),
+            steady_share,
         )

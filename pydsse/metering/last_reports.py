@@ -19,6 +19,6 @@ def last_known_state(readings: Readings, fallback: np.ndarray) -> np.ndarray:
     controls = channels.index[columns]
     values = readings.values[:, columns]
     latest = latest_report(~np.isnan(values))
-    state = np.tile(fallback, (len(readings), 1))
+    state = np.full((len(readings), len(fallback)), fallback)
     state[:, controls] = np.where(latest < 0, fallback[controls], np.take_along_axis(values, latest, axis=0))
     return state

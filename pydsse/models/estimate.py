@@ -34,6 +34,23 @@ def opened(subject: Subject, device: str | None = None) -> Estimator | Feeder:
     return subject
 
 
+def read_for(
+    subject: Subject,
+    readings: Source | Sequence[Source],
+    sensors: Source | None = None,
+    layout: Layout | None = None,
+    device: str | None = None,
+) -> tuple[Estimator | None, Readings]:
+    """The model, or None for a bare feeder, and the readings on its feeder."""
+    model = opened(subject, device)
+    if isinstance(model, Feeder):
+        return None, read_plausible(readings, model, sensors, layout)
+    table = read_plausible(readings, model.feeder, sensors, layout, model.sensors)
+    if table.sensors.channels.feeder is not model.feeder:
+        model = model.for_feeder(table.sensors.channels.feeder)
+    return model, table
+
+
 def prepare(
     subject: Subject,
     readings: Source | Sequence[Source],
@@ -44,15 +61,11 @@ def prepare(
     causal: bool = False,
 ) -> tuple[Estimator | Filter, Readings]:
     """Reads the readings, and loads the model or, for a feeder, fits one to them. A network is causal as it is."""
-    model = opened(subject, device)
-    if isinstance(model, Feeder):
-        table = read_plausible(readings, model, sensors, layout)
+    model, table = read_for(subject, readings, sensors, layout, device)
+    if model is None:
         if causal:
             return Filter(table.sensors.channels.feeder), table
         return ClassicalEstimator.fitted("nominal", table, progress), table
-    table = read_plausible(readings, model.feeder, sensors, layout, model.sensors)
-    if table.sensors.channels.feeder is not model.feeder:
-        model = model.for_feeder(table.sensors.channels.feeder)
     return Filter(model) if causal and isinstance(model, ClassicalEstimator) else model, table
 
 

@@ -19,7 +19,7 @@ def models_and_dataset(
     """With no data, the first model's dataset or the newest. With no models, all that were trained on it."""
     loaded = [model if isinstance(model, Estimator) else load_model(model, device) for model in models]
     if data is None and loaded:
-        data = _dataset_of(loaded[0])
+        data = dataset_of(loaded[0])
     dataset = data if isinstance(data, Dataset) else load_dataset(data)
     if not loaded:
         own = [path for path in staging.stored("model") if _fact(path, "model", "dataset_id") == dataset.id]
@@ -40,7 +40,7 @@ def _fact(folder: Path, kind: str, key: str) -> Any:
     return manifests.read_manifest(folder, kind, verify=False).get(key)
 
 
-def _dataset_of(model: Estimator) -> Path:
+def dataset_of(model: Estimator) -> Path:
     candidates = staging.stored("dataset")
     if model.path and "dataset" in model.manifest:
         candidates.append((model.path / model.manifest["dataset"]).resolve())

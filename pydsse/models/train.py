@@ -117,7 +117,7 @@ def train(
             write_model(
                 _fitted(model, history, controls != "frozen", settings, seed, progress),
                 staged.path,
-                {"steps": len(history)},
+                history_facts(history),
             )
         return load_model(staged.final)
 
@@ -127,7 +127,7 @@ def train(
         facts = {
             "dataset_id": dataset.id,
             "dataset": os.path.relpath(dataset.path.resolve(), staged.path),
-            "steps": dataset.history.stop,
+            **history_facts(dataset.readings[dataset.history]),
         }
         if is_network:
             from pydsse.neural.checkpoints import checkpoint_path, train_network
@@ -151,6 +151,11 @@ def train(
                 f"The best checkpoint, of epoch {record['best_epoch']}, is kept in {staged.final}"
             )
     return load_model(staged.final, device)
+
+
+def history_facts(history: Readings) -> dict[str, Any]:
+    """For a model's manifest. `validate` tests a model as it is only on other times than these."""
+    return {"steps": len(history), "history": [history.time[0].isoformat(), history.time[-1].isoformat()]}
 
 
 def _fitted(
