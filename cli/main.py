@@ -10,7 +10,7 @@ import typer
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 
-from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train
+from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train, validate
 from .output import say
 
 _INTERRUPTED = 130
@@ -23,6 +23,7 @@ for command in (
     train.train,
     evaluate.evaluate,
     estimate.estimate,
+    validate.validate,
     fleet.fleet,
     bench.bench,
 ):

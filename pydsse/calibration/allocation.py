@@ -6,7 +6,6 @@ import scipy.sparse
 from pydsse.estimator.interface import chunk_steps
 from pydsse.estimator.prior import supply_limit
 from pydsse.estimator.relays import Relay
-from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels
 from pydsse.metering.last_reports import last_known_state
 from pydsse.metering.measure import Snapshots, measure
@@ -30,7 +29,7 @@ class Allocation:
     def __init__(self, readings: Readings, head: np.ndarray) -> None:
         channels = readings.sensors.channels
         self._readings, self._head, self._feeder = readings, head, channels.feeder
-        self._solver = Solver.of(self._feeder)
+        self._solver = Solver(self._feeder)
         self._is_own = channels.place == "device"
         self._flows = channels.of("p", "q") & ~self._is_own
         self._carried = self._carried_by(channels[self._flows])

@@ -48,7 +48,9 @@ class Predictions:
         """Of different meters at the same steps."""
 
         def side_by_side(records: list[Any], names: Iterable[str]) -> dict[str, Any]:
-            return {name: np.concatenate([getattr(each, name) for each in records], axis=-1) for name in names}
+            return {
+                name: np.concatenate([getattr(each, name) for each in records], axis=-1) for name in names
+            }
 
         channels = [part.channels for part in parts]
         arrays = [name for name, each in vars(parts[0]).items() if isinstance(each, np.ndarray)]
@@ -111,7 +113,9 @@ class Predictions:
 
     def _inside(self, error: pd.DataFrame) -> dict[str, pd.DataFrame]:
         sigmas = error.abs() * self.base_volts / (np.nan if self.sigma is None else self.sigma)
-        return {name: (sigmas <= limit).astype(float).where(sigmas.notna()) for name, limit in INTERVALS.items()}
+        return {
+            name: (sigmas <= limit).astype(float).where(sigmas.notna()) for name, limit in INTERVALS.items()
+        }
 
 
 def _pooled(table: pd.DataFrame) -> pd.Series:
@@ -144,7 +148,9 @@ def predicted(
 
 def _across(voltages: np.ndarray, channels: Channels) -> np.ndarray:
     grounded = channels.other == voltages.shape[1]
-    return np.abs(voltages[:, channels.index] - voltages[:, np.where(grounded, 0, channels.other)] * ~grounded)
+    return np.abs(
+        voltages[:, channels.index] - voltages[:, np.where(grounded, 0, channels.other)] * ~grounded
+    )
 
 
 def _sigma_across(v_sigma: np.ndarray, channels: Channels) -> np.ndarray:

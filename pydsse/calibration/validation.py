@@ -157,7 +157,9 @@ def validate_readings(
     shown = (group < 0) & (~is_smart | at_head & (channels.place != "device"))
     if live and (shown & channels.of("p", "i") & (later.counts > 0)).any():
         estimator = model if model and is_new else estimators[0]
-        predictions["live"] = predicted(estimator, later, shown, (group >= 0) & magnitudes, head & magnitudes, 0)
+        predictions["live"] = predicted(
+            estimator, later, shown, (group >= 0) & magnitudes, head & magnitudes, 0
+        )
         refitted += [] if is_new else ["live"]
     progress("predicting hidden meters", len(numbers), len(numbers))
     if not predictions["meters"].scored.any():

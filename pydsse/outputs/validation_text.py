@@ -33,7 +33,9 @@ def facts(validation: Validation) -> list[Fact]:
             detail += f", where a power flow is {percent(plain['mae_pu'])} off"
         if pd.notna(ours["inside_95"]):
             detail += f"; the 95% intervals hold {_share(ours['inside_95'])}"
-        found.append(Fact(TESTS[test], percent(ours["mae_pu"]), detail, bool(ours["inside_95"] < LEAST_INSIDE)))
+        found.append(
+            Fact(TESTS[test], percent(ours["mae_pu"]), detail, bool(ours["inside_95"] < LEAST_INSIDE))
+        )
     ours = scores.loc["meters", "estimate"]
     if pd.notna(own := ours["meters_own_pu"]):
         found.append(Fact("Meters' own error", percent(own), "RMS or so, which is part of each figure here"))
