@@ -228,9 +228,9 @@ def _bus_of(readings: Readings, mask: np.ndarray) -> int:
 def _has_seen(model: Estimator, later: Readings) -> bool:
     """Whether its training may have held these steps. Raises InputError if so for a network, which readings cannot train."""
     if isinstance(model, ClassicalEstimator):
-        if "history" not in model.manifest:
+        if "trained_on" not in model.manifest:
             return True
-        first, last = map(pd.Timestamp, model.manifest["history"])
+        first, last = map(pd.Timestamp, model.manifest["trained_on"])
         if (first.tz is None) != (later.time.tz is None):
             return True
         return bool(first <= later.time[-1] and last >= later.time[0])

@@ -155,7 +155,7 @@ def train(
 
 def history_facts(history: Readings) -> dict[str, Any]:
     """For a model's manifest. `validate` tests a model as it is only on other times than these."""
-    return {"steps": len(history), "history": [history.time[0].isoformat(), history.time[-1].isoformat()]}
+    return {"steps": len(history), "trained_on": [history.time[0].isoformat(), history.time[-1].isoformat()]}
 
 
 def _fitted(
