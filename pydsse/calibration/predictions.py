@@ -14,6 +14,7 @@ from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.estimator.interface import Estimator, chunk_steps
 from pydsse.metering.channels import Channels
 from pydsse.metering.readings import Readings
+from pydsse.metering.voltmeters import as_read, nominal_volts, volts_across
 
 INTERVALS = {"inside_50": scipy.special.ndtri(0.75), "inside_95": scipy.special.ndtri(0.975)}
 
@@ -33,9 +34,7 @@ class Predictions:
     @property
     def base_volts(self) -> np.ndarray:
         """(meters,) nominal, between each meter's two ends."""
-        feeder = self.channels.feeder
-        nominal = feeder.base_volts * feeder.phase_nodes * np.exp(1j * np.angle(feeder.voltages))
-        return _across(nominal[None], self.channels)[0]
+        return nominal_volts(self.channels)
 
     @property
     def scored(self) -> np.ndarray:
@@ -132,13 +131,13 @@ def predicted(
     first = 0
     for part in model.chunks(given, chunk_steps(model.feeder)):
         steps = slice(first, first + len(part.time))
-        estimate[steps] = _across(part.voltages, channels)
+        estimate[steps] = volts_across(part.voltages, channels)
         if part.v_sigma is not None:
             sigma[steps] = _sigma_across(part.v_sigma, channels)
-        power_flow[steps] = _across(allocation.voltages(steps), channels)
+        power_flow[steps] = volts_across(allocation.voltages(steps), channels)
         first = steps.stop
 
-    reading, (estimate, sigma, power_flow) = _as_read(hidden, np.array([estimate, sigma, power_flow]))
+    reading, (estimate, sigma, power_flow) = as_read(hidden, np.array([estimate, sigma, power_flow]))
     found = Predictions(channels, np.full(len(channels), group), reading, estimate, None, None, power_flow)
     if not isinstance(model, ClassicalEstimator):
         return found
@@ -146,32 +145,12 @@ def predicted(
     return replace(found, sigma=np.hypot(sigma, own), meter_sigma=own)
 
 
-def _across(voltages: np.ndarray, channels: Channels) -> np.ndarray:
-    grounded = channels.other == voltages.shape[1]
-    return np.abs(
-        voltages[:, channels.index] - voltages[:, np.where(grounded, 0, channels.other)] * ~grounded
-    )
-
-
 def _sigma_across(v_sigma: np.ndarray, channels: Channels) -> np.ndarray:
     """A meter's two ends rise and fall together."""
     feeder = channels.feeder
     per_unit = np.pad(v_sigma / feeder.base_volts, ((0, 0), (0, 1)))
     other = np.where(np.append(feeder.phase_nodes, False)[channels.other], channels.other, channels.index)
-    return (per_unit[:, channels.index] + per_unit[:, other]) / 2 * _across(feeder.voltages[None], channels)
-
-
-def _as_read(hidden: Readings, by_step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The readings whose intervals lie whole in the steps, and the means of (..., steps, meters) over those."""
-    reading, means = np.full(by_step.shape[-2:], np.nan), np.full(by_step.shape, np.nan)
-    for series in hidden.series:
-        last = series.last_steps
-        whole = ((last >= series.span - 1) & (last < len(hidden)))[:, None]
-        row, column = np.nonzero(whole & ~np.isnan(series.values))
-        step, meter = last[row], series.columns[column]
-        reading[step, meter] = series.values[row, column]
-        means[..., step, meter] = sum(by_step[..., step - k, meter] for k in range(series.span)) / series.span
-    return reading, means
+    return (per_unit[:, channels.index] + per_unit[:, other]) / 2 * volts_across(feeder.voltages[None], channels)
 
 
 def _share_of_class(model: ClassicalEstimator) -> float:
