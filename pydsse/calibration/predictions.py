@@ -150,7 +150,9 @@ def _sigma_across(v_sigma: np.ndarray, channels: Channels) -> np.ndarray:
     feeder = channels.feeder
     per_unit = np.pad(v_sigma / feeder.base_volts, ((0, 0), (0, 1)))
     other = np.where(np.append(feeder.phase_nodes, False)[channels.other], channels.other, channels.index)
-    return (per_unit[:, channels.index] + per_unit[:, other]) / 2 * volts_across(feeder.voltages[None], channels)
+    return (
+        (per_unit[:, channels.index] + per_unit[:, other]) / 2 * volts_across(feeder.voltages[None], channels)
+    )
 
 
 def _share_of_class(model: ClassicalEstimator) -> float:

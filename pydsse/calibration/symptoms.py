@@ -14,7 +14,6 @@ from pydsse.errors import some_of
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.equations import bus_tree
 from pydsse.estimator.interface import Estimate
-from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels
 from pydsse.metering.readings import Readings
 from pydsse.metering.voltmeters import as_read, nominal_volts, volts_across
@@ -22,9 +21,13 @@ from pydsse.metering.voltmeters import as_read, nominal_volts, volts_across
 MOST_VALUES = 1_000_000  # of steps × meters. The latest steps are taken
 MIN_READINGS = 48
 SIGMAS = 4.0
-USUAL_SWING = 1.75e-4  # per unit RMS. Up to about this follows the load where only the customers' Q is unknown
+USUAL_SWING = (
+    1.75e-4  # per unit RMS. Up to about this follows the load where only the customers' Q is unknown
+)
 LEAST_OFFSET = 5e-3  # per unit. A smaller one passes for the meter's own, whatever its class
-FAULTY_SHARE = 0.05  # of the meters, or of the decisions about a bank, that may be wrong where the script is right
+FAULTY_SHARE = (
+    0.05  # of the meters, or of the decisions about a bank, that may be wrong where the script is right
+)
 _ONE, _KW, _NEXT_PHASE, _LAST_PHASE, _RESIDUAL = range(5)
 
 
@@ -50,18 +53,20 @@ class Symptoms:
         self._as_scripted = np.zeros(len(feeder.controls))
 
     def add(self, estimate: Estimate) -> None:
+        if estimate.power is None:  # a network's residual is its own, and no sign of the script
+            return
         first = self._steps - self._first
         self._steps += len(estimate.time)
         self._as_scripted += (estimate.state == self._feeder.state).sum(axis=0)
         if self._steps <= self._first or not len(self._channels):
             return
-        estimate = estimate[max(-first, 0) :]
+        voltages, power = estimate.voltages[max(-first, 0) :], estimate.power.real[max(-first, 0) :]
         base = nominal_volts(self._channels)
-        own, *others = (volts_across(estimate.voltages, each) / nominal_volts(each) for each in self._phases)
+        own, *others = (volts_across(voltages, each) / nominal_volts(each) for each in self._phases)
         by_step = np.ones((5, *own.shape))
-        by_step[_KW] = 0 if estimate.power is None else estimate.power.real[:, self._metered] @ self._at_meter
+        by_step[_KW] = power[:, self._metered] @ self._at_meter
         by_step[_NEXT_PHASE], by_step[_LAST_PHASE] = others - own
-        by_step[_RESIDUAL] = volts_across(estimate.voltages, self._channels) / base
+        by_step[_RESIDUAL] = volts_across(voltages, self._channels) / base
         reading, terms = as_read(self._readings[max(first, 0) : self._steps - self._first], by_step)
         terms[_RESIDUAL] = reading / base - terms[_RESIDUAL]
         usable = np.abs(terms[_RESIDUAL]) < assumed.WORST_VOLTAGE_ERROR
@@ -74,7 +79,7 @@ class Symptoms:
         signs = [*self._at_meters(), *self._at_banks()]
         if not signs:
             return None
-        return f"the feeder's model looks wrong: {'; '.join(signs)}. `pydsse calibrate` can correct it from these readings"
+        return f"{'; '.join(signs)}. `pydsse calibrate` can correct it from these readings"
 
     def _at_meters(self) -> Iterator[str]:
         tested = self._products[:, _ONE, _ONE] >= MIN_READINGS
@@ -139,7 +144,9 @@ def _phases_upstream(channels: Channels) -> list[Channels]:
     nodes = np.where(is_whole[bus, None], feeder.bus_phases[bus], channels.node[:, None])
 
     first = np.tile(nodes, 2)
-    second = np.hstack([np.full(nodes.shape, ground), np.where(is_whole[bus, None], np.roll(nodes, -1, 1), ground)])
+    second = np.hstack(
+        [np.full(nodes.shape, ground), np.where(is_whole[bus, None], np.roll(nodes, -1, 1), ground)]
+    )
     phasors = np.append(feeder.voltages, 0)
     across = (phasors[channels.index] - phasors[channels.other])[:, None]
     own = np.abs(np.cos(np.angle((phasors[first] - phasors[second]) * across.conj()))).argmax(axis=1)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pydsse.calibration.symptoms import Symptoms
 from pydsse.estimator.interface import FAILED, STATUSES, Estimate
 from pydsse.metering.readings import Readings
 from pydsse.outputs.voltage_limits import Limits, Points
@@ -45,6 +46,7 @@ class Tally:
         count = len(self.points.names)
         self.code = np.zeros(len(readings), np.int8)
         self._done = 0
+        self._symptoms = Symptoms(readings)
         self._lowest = _RunningMinimum(count)
         self._highest = _RunningMinimum(count)
         self._least_z = _RunningMinimum(count)
@@ -63,6 +65,7 @@ class Tally:
     def add(self, estimate: Estimate) -> None:
         steps = np.arange(self._done, self._done + len(estimate.time))
         self.code[steps] = estimate.code
+        self._symptoms.add(estimate)
         self._done = steps[-1] + 1
         per_unit = self.points.per_unit(estimate.voltages)
         sigma = self.points.sigma(estimate)
@@ -126,6 +129,7 @@ class Tally:
             "channels": len(channels),
             "missing": float(1 - present.sum() / self.readings.values.size),
             "voltage_metered": bool(present[channels.of("v", "vre", "vim")].any()),
+            "model_warning": self._symptoms.warning(),
             "statuses": dict(
                 zip(STATUSES, np.bincount(self.code, minlength=len(STATUSES)).tolist(), strict=True)
             ),

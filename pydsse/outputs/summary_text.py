@@ -84,6 +84,8 @@ def facts(summary: Summary) -> list[Fact]:
         details.append(f"{statuses['no-readings']:,} had no readings")
     detail = f"({'; '.join(details)})" if details else ""
     found.append(Fact("Failed snapshots", f"{statuses['failed']:,}", detail, statuses["failed"] > 0))
+    if warning := summary.get("model_warning"):
+        found.append(Fact("The feeder's model", "looks wrong:", warning, True))
     return found
 
 
