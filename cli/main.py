@@ -10,7 +10,7 @@ import typer
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 
-from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train, validate
+from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train, validate, watch
 from .output import say
 
 _INTERRUPTED = 130
@@ -24,6 +24,7 @@ for command in (
     evaluate.evaluate,
     estimate.estimate,
     validate.validate,
+    watch.watch,
     fleet.fleet,
     bench.bench,
 ):

@@ -5,6 +5,7 @@ from .errors import PydsseError as PydsseError
 from .errors import PydsseWarning as PydsseWarning
 from .fleets.run import fleet as fleet
 from .grid.feeder import Feeder as Feeder
+from .live.run import watch as watch
 from .models.estimate import estimate as estimate
 from .models.evaluate import evaluate as evaluate
 from .models.store import load_model as load_model

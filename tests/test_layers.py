@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 # A package or module imports only those before it. docs/architecture.md describes them.
 LAYERS = """errors progress limits storage grid migrations physics opendss metering tables simulation estimator neural models
-    calibration outputs fleets bench""".split()
+    calibration outputs live fleets bench""".split()
 
 
 def imports(path):

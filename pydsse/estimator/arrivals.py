@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
@@ -38,6 +39,17 @@ def united(feeder: Feeder, parts: Sequence[Sensors]) -> Sensors:
     return Sensors(
         parse_channels(feeder, names), np.array(absolute), np.array(share), np.array(mean_over, "m8[us]")
     )
+
+
+@lru_cache(8)
+def redescribed(known: Sensors, given: Sensors) -> np.ndarray:
+    """A mask of the given channels that are known with another sigma or interval."""
+    index = pd.Index(known.channels.keys).get_indexer(given.channels.keys)
+    differs = np.zeros(len(index), bool)
+    for part in ("absolute", "share", "mean_over") if len(known.channels) else ():
+        differs |= getattr(known, part)[index] != getattr(given, part)
+    # Of two channels that measure one thing, `united` keeps the last.
+    return differs & (index >= 0) & ~pd.Index(given.channels.keys).duplicated("last")
 
 
 def merged(parts: Sequence[Readings], sensors: Sensors) -> Readings:

@@ -80,13 +80,17 @@ class Filter:
                 f"the readings up to {oldest} are too old to be taken in", PydsseWarning, stacklevel=4
             )
             late = late[int(late.time.searchsorted(oldest, "right")) :]
-        self.marks = [mark for mark in self.marks if mark.time is None or mark.time < late.time[0]]
+        parts = [*self.go_back(late.time[0]), late]
+        return arrivals.merged(parts, arrivals.united(self.feeder, [part.sensors for part in parts]))
+
+    def go_back(self, before: pd.Timestamp) -> list[Readings]:
+        """To the last mark before this time. Returns the readings since, which it has then forgotten."""
+        self.marks = [mark for mark in self.marks if mark.time is None or mark.time < before]
         time = self.marks[-1].time
         cuts = [0 if time is None else int(piece.time.searchsorted(time, "right")) for piece in self.pieces]
         since = [piece[cut:] for piece, cut in zip(self.pieces, cuts, strict=True) if cut < len(piece)]
         self.pieces = [piece[:cut] for piece, cut in zip(self.pieces, cuts, strict=True) if cut]
-        parts = [*since, late]
-        return arrivals.merged(parts, arrivals.united(self.feeder, [part.sensors for part in parts]))
+        return since
 
     def _advanced(self, part: Readings, uncertainty: bool) -> Iterator[Estimate]:
         """A piece starts at each step that brings a new channel or is due for a fit."""
@@ -115,9 +119,11 @@ class Filter:
             yield estimate
 
     def _sensors(self, known: Sensors | None, given: Sensors, is_new: np.ndarray) -> Sensors:
-        if known and not is_new.any() and known.channels.feeder.controls == self.feeder.controls:
+        """With the channels that start here, and the sigmas and intervals that are now given for the others."""
+        is_taken = is_new | arrivals.redescribed(known, given) if known else is_new
+        if known and not is_taken.any() and known.channels.feeder.controls == self.feeder.controls:
             return known
-        return arrivals.united(self.feeder, [*([known] if known else []), given[is_new]])
+        return arrivals.united(self.feeder, [*([known] if known else []), given[is_taken]])
 
     def _relearned(
         self, model: ClassicalEstimator | None, step: Readings, sensors: Sensors, count: int
@@ -142,7 +148,8 @@ class Filter:
             return ClassicalEstimator.fitted(self.kind, arrivals.regrouped(history))
 
     def _keep(self, piece: Readings, mark: Mark) -> None:
-        if len(self.marks) > 1 and mark.count - self.marks[-2].count <= MARK_STEPS:
+        is_near = len(self.marks) > 1 and mark.count - self.marks[-2].count <= MARK_STEPS
+        if is_near and self.marks[-1].model is self.marks[-2].model:  # going back past a fit would repeat it
             self.marks.pop()
         self.marks.append(mark)
         self.pieces.append(piece)

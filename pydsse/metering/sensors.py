@@ -31,6 +31,15 @@ class Sensors:
     def __getitem__(self, which: np.ndarray) -> "Sensors":
         return Sensors(self.channels[which], self.absolute[which], self.share[which], self.mean_over[which])
 
+    def equals(self, other: "Sensors") -> bool:
+        return self is other or (
+            self.channels.feeder is other.channels.feeder
+            and self.channels.names == other.channels.names
+            and np.array_equal(self.absolute, other.absolute)
+            and np.array_equal(self.share, other.share)
+            and np.array_equal(self.mean_over, other.mean_over)
+        )
+
     def with_power_noise(self, share: float) -> "Sensors":
         power = self.channels.of("p", "q")
         return replace(

@@ -10,10 +10,11 @@ import pandas as pd
 from pydsse.errors import InputError
 from pydsse.estimator import arrivals
 from pydsse.estimator.classical import ClassicalEstimator
-from pydsse.estimator.interface import Estimate, Estimator, chunk_steps
+from pydsse.estimator.interface import Estimate, chunk_steps
 from pydsse.estimator.prior import zone_name, zone_named
 from pydsse.estimator.smoother import Belief
 from pydsse.estimator.tracking import Filter, Mark
+from pydsse.grid.feeder import Feeder
 from pydsse.metering.readings import Readings
 from pydsse.migrations.stored import read_stored_feeder
 from pydsse.models.estimate import Subject, opened
@@ -56,10 +57,7 @@ class Tracker:
         ):
             self._filter = _load(Path(feeder_or_model).expanduser())
             return
-        subject = opened(feeder_or_model)
-        if isinstance(subject, Estimator) and not isinstance(subject, ClassicalEstimator):
-            raise InputError(f"a Tracker takes a feeder, or a wls or bayes model, and not {subject.kind}")
-        self._filter = Filter(subject)
+        self._filter = Filter(trackable(feeder_or_model, "a Tracker"))
 
     def __repr__(self) -> str:
         return f"<Tracker of {self._filter.feeder.name}: {self._filter.marks[-1].count:,} steps>"
@@ -113,14 +111,22 @@ class Tracker:
         """
         feeder = self._filter.feeder
         with staging.staged_folder("tracker", out, feeder.name, force=True) as staged:
-            write_record(_record(self._filter), staged.path / "tracker.safetensors")
+            write_record(filter_record(self._filter), staged.path / "tracker.safetensors")
             write_record(feeder.portable(), staged.path / "feeder.safetensors")
             facts = {"model": self._filter.kind, "feeder": feeder.name, "fingerprint": feeder.fingerprint}
             manifests.write_manifest(staged.path, "tracker", facts, {})
         return staged.final
 
 
-def _record(tracked: Filter) -> Record:
+def trackable(feeder_or_model: Subject, user: str) -> Feeder | ClassicalEstimator:
+    subject = opened(feeder_or_model)
+    if not isinstance(subject, Feeder | ClassicalEstimator):
+        raise InputError(f"{user} takes a feeder, or a wls or bayes model, and not {subject.kind}")
+    return subject
+
+
+def filter_record(tracked: Filter) -> Record:
+    """All but the feeder and the kind of model."""
     models = list({id(mark.model): mark.model for mark in tracked.marks if mark.model}.values())
     sensors = list({id(mark.sensors): mark.sensors for mark in tracked.marks if mark.sensors}.values())
     record: Record = {"marks": {}, "models": {}, "sensors": {}, "recent": None}
@@ -159,33 +165,37 @@ def _load(folder: Path) -> Filter:
     feeder = read_stored_feeder(folder, manifest)
     file = manifests.verified(folder, manifest, "tracker.safetensors")
     with manifests.refusing_damage(file):
-        record, tracked = read_record(dict, file), Filter(feeder)
-        tracked.kind = manifest["model"]
-        sensors = [sensors_from(each, feeder) for each in record["sensors"].values()]
-        models = []
-        for each in record["models"].values():
-            models.append(
-                ClassicalEstimator.restored(
-                    tracked.kind, sensors_from(each["sensors"], feeder), each["parameters"]
-                )
+        return filter_from(read_record(dict, file), feeder, manifest["model"])
+
+
+def filter_from(record: Record, feeder: Feeder, kind: str) -> Filter:
+    tracked = Filter(feeder)
+    tracked.kind = kind
+    sensors = [sensors_from(each, feeder) for each in record["sensors"].values()]
+    models = []
+    for each in record["models"].values():
+        models.append(
+            ClassicalEstimator.restored(
+                tracked.kind, sensors_from(each["sensors"], feeder), each["parameters"]
             )
-            models[-1].manifest = {"steps": each["steps"]}
-        zone = None
-        if recent := record["recent"]:
-            time = pd.DatetimeIndex(recent["time"].astype("M8[us]"))
-            if recent["zone"]:
-                zone = zone_named(recent["zone"])
-                time = time.tz_localize("UTC").tz_convert(zone)
-            values = np.asfortranarray(recent["values"])
-            tracked.pieces = [Readings.of_snapshots(time, values, sensors_from(recent["sensors"], feeder))]
-        tracked.marks = []
-        for each in record["marks"].values():
-            mark = Mark(
-                time=None if each["time"] is None else pd.Timestamp(each["time"], tz=zone),
-                count=each["count"],
-                model=None if each["model"] is None else models[each["model"]],
-                sensors=None if each["sensors"] is None else sensors[each["sensors"]],
-                belief=Belief.from_record(each["belief"]),
-            )
-            tracked.marks.append(mark)
+        )
+        models[-1].manifest = {"steps": each["steps"]}
+    zone = None
+    if recent := record["recent"]:
+        time = pd.DatetimeIndex(recent["time"].astype("M8[us]"))
+        if recent["zone"]:
+            zone = zone_named(recent["zone"])
+            time = time.tz_localize("UTC").tz_convert(zone)
+        values = np.asfortranarray(recent["values"])
+        tracked.pieces = [Readings.of_snapshots(time, values, sensors_from(recent["sensors"], feeder))]
+    tracked.marks = []
+    for each in record["marks"].values():
+        mark = Mark(
+            time=None if each["time"] is None else pd.Timestamp(each["time"], tz=zone),
+            count=each["count"],
+            model=None if each["model"] is None else models[each["model"]],
+            sensors=None if each["sensors"] is None else sensors[each["sensors"]],
+            belief=Belief.from_record(each["belief"]),
+        )
+        tracked.marks.append(mark)
     return tracked

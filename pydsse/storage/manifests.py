@@ -9,7 +9,7 @@ from typing import Any
 
 from pydsse.errors import InputError
 
-FORMATS = {"dataset": 2, "model": 2, "tracker": 2, "result": 1}
+FORMATS = {"dataset": 2, "model": 2, "tracker": 2, "result": 1, "watch": 1}
 
 
 def checksum(path: Path) -> int:

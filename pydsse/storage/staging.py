@@ -17,7 +17,7 @@ from pydsse.storage.locks import locked
 from pydsse.storage.manifests import read_manifest
 
 PathLike = str | os.PathLike[str]
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def home_of(kind: str) -> Path:
@@ -67,7 +67,7 @@ def _partial(target: Path, create: Callable[[Path], None]) -> Iterator[Path]:
         try:
             yield path
         except OSError as error:
-            if error.errno in _NO_ROOM:
+            if error.errno in NO_ROOM:
                 raise OSError(f"{target} cannot be written: {os.strerror(error.errno)}") from None
             raise
 

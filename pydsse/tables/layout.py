@@ -25,7 +25,8 @@ def microseconds(interval: object) -> int:
     text = str(interval).strip()
     if text.lower() in ("0", "0.0", "instant"):
         return 0
-    length = pd.to_timedelta(text.lower().replace(",", "."), errors="coerce")
+    spelled = re.sub(r"(?<![a-z])d(?![a-z])", "D", text.lower().replace(",", "."))  # pandas is dropping "d"
+    length = pd.to_timedelta(spelled, errors="coerce")
     if not (re.search("[a-zA-Z:]", text) and length >= pd.Timedelta(0)):
         raise InputError(f"{text!r} is not an interval, such as 15min or 1h")
     return length // pd.Timedelta(1, "us")

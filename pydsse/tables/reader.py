@@ -51,19 +51,23 @@ def read_readings(
     if isinstance(clean, Readings):
         return clean
     findings = Findings()
-    return _on_steps([clean] if clean else _blocks(several, namer, findings), namer, findings)
+    return on_steps([clean] if clean else _blocks(several, namer, findings), namer, findings)
+
+
+def blocks_of(source: Source, namer: Namer, findings: Findings) -> list[Block]:
+    """One table's rows, before anything is made of their stamps. Problems are raised, or go to `findings`."""
+    table = open_table(source, "readings", partial(is_heading, layout=namer.layout), namer.layout, findings)
+    read = monitors.read_blocks if monitors.is_monitor(table) else read_blocks
+    return read(table, namer, findings)
 
 
 def _blocks(sources: Sequence[Source], namer: Namer, findings: Findings) -> list[Block]:
     blocks = []
-    names_a_column = partial(is_heading, layout=namer.layout)
     stems = [stem_of(source, "readings") for source in sources]
     for source, stem in zip(sources, stems, strict=True):
         try:
             if not namer.ignores(stem):
-                table = open_table(source, "readings", names_a_column, namer.layout, findings)
-                read = monitors.read_blocks if monitors.is_monitor(table) else read_blocks
-                blocks += read(table, namer, findings)
+                blocks += blocks_of(source, namer, findings)
         except InputError as error:
             findings.refuse(str(error))
     findings.raise_problems()
@@ -73,10 +77,10 @@ def _blocks(sources: Sequence[Source], namer: Namer, findings: Findings) -> list
     return blocks
 
 
-def _on_steps(blocks: list[Block], namer: Namer, findings: Findings) -> Readings:
+def on_steps(blocks: list[Block], namer: Namer, findings: Findings) -> Readings:
     """Empties `blocks`."""
     layout = namer.layout
-    zone = _zone(blocks)
+    zone = common_zone(blocks)
     local = blocks[0].local or zone
     streams = [stream for block in blocks for stream in block.streams]
     intervals = {stream.channel: stream.known_interval for stream in streams}
@@ -103,7 +107,7 @@ def _on_steps(blocks: list[Block], namer: Namer, findings: Findings) -> Readings
     return Readings(step_times(steps, zone, local), sensors, series)
 
 
-def _zone(blocks: list[Block]) -> datetime.tzinfo | None:
+def common_zone(blocks: list[Block]) -> datetime.tzinfo | None:
     labels = {block.zone is None: block.label for block in blocks}
     if len(labels) > 1:
         raise InputError(

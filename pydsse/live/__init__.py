@@ -1,0 +1,1 @@
+"""Follows a folder of readings for months, and keeps tables, a summary and a report up to date."""
