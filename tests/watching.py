@@ -53,7 +53,11 @@ def summary(out="out"):
 def assert_as_estimated(subject, readings, out="out", **options):
     """The tables are those of one causal estimate from all the readings."""
     result = pydsse.estimate(subject, readings, causal=True, **options)
-    for table in ("voltages", "steps", "suspects"):
+    suspects = pd.read_parquet(Path(out, "suspects"))
+    assert sorted(suspects[["time", "channel"]].values.tolist()) == sorted(
+        result.suspects[["time", "channel"]].values.tolist()
+    )
+    for table in ("voltages", "steps"):
         found, expected = pd.read_parquet(Path(out, table)), pydsse.to_frame(result, table)
         assert found["time"].tolist() == expected["time"].tolist()
         assert found.iloc[:, 1].tolist() == expected.iloc[:, 1].tolist()

@@ -5,6 +5,7 @@ replaced whole, under its own name, so no reader sees a row twice or a file in p
 """
 
 import bisect
+import itertools
 import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -19,6 +20,7 @@ from pydsse.live.rows import microseconds
 from pydsse.storage.manifests import refusing_damage
 
 PART_ROWS = 250_000  # beyond which a day goes on in another file, so that an update writes little
+_MOST_GROUPS = 64  # of rows in a file, which are then merged
 _DAY = 86_400_000_000
 _NAME = re.compile(r"\d{4}-\d\d-\d\d(T\d{6}(\.\d{6})?)?\.parquet")
 Replacing = Callable[[Path], AbstractContextManager[Path]]
@@ -80,17 +82,10 @@ class Parts:
             if low == high and not new:
                 return
             pieces = [old.slice(0, low), *(each.cast(old.schema) for each in pieces), old.slice(high)]
-        table = pa.concat_tables(pieces)
-        figures = {field.name for field in table.schema if pa.types.is_floating(field.type)}
+        table = pa.concat_tables(pieces).combine_chunks()
         self.writes += 1
         with self._replacing(path) as partial:
-            pyarrow.parquet.write_table(
-                table,
-                partial,
-                use_dictionary=[name for name in table.column_names if name not in figures],
-                compression={name: "none" if name in figures else "snappy" for name in table.column_names},
-                write_statistics=["time"],
-            )
+            _write(table, _group_starts(path, len(table)), partial)
 
     def _read(self, path: Path, columns: list[str] | None = None) -> pa.Table:
         with path.open("rb") as file, refusing_damage(path):
@@ -106,6 +101,31 @@ class Parts:
             str(np.datetime64(start, "us")).replace(":", "").removesuffix(".000000").removesuffix("T000000")
         )
         return self._folder / f"{stamp}.parquet"
+
+
+def _group_starts(path: Path, rows: int) -> list[int]:
+    """The file's row groups, and one for further rows.
+
+    DuckDB opens a file once for its footer and again for its rows, so those should stay where they were.
+    """
+    footer = pyarrow.parquet.read_metadata(path) if path.exists() else None
+    if footer is None or footer.num_row_groups >= _MOST_GROUPS:
+        return [0]
+    ends = itertools.accumulate(footer.row_group(k).num_rows for k in range(footer.num_row_groups))
+    return [0, *(end for end in ends if 0 < end < rows)]
+
+
+def _write(table: pa.Table, group_starts: list[int], path: Path) -> None:
+    """Measured doubles hardly compress, and without that a revision keeps their places too."""
+    figures = {field.name for field in table.schema if pa.types.is_floating(field.type)}
+    options = {
+        "use_dictionary": [name for name in table.column_names if name not in figures],
+        "compression": {name: "none" if name in figures else "snappy" for name in table.column_names},
+        "write_statistics": ["time"],
+    }
+    with pyarrow.parquet.ParquetWriter(path, table.schema, **options) as writer:
+        for first, stop in itertools.pairwise([*group_starts, len(table)]):
+            writer.write_table(table.slice(first, stop - first))
 
 
 def _times(table: pa.Table) -> np.ndarray:
