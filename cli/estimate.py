@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from pydsse.outputs.summary import Summary
     from pydsse.tables.layout import Layout
 
-_SHOWN_ROWS = 10
+_SHOWN_ROWS = 5
 
 
 @options.reads_tables
@@ -29,8 +29,27 @@ def estimate(
     ] = None,
     suspects: Annotated[Path | None, Option(help="Write the suspect readings.")] = None,
     steps: Annotated[Path | None, Option("--status", help="Write each step's status and fit.")] = None,
+    events: Annotated[
+        Path | None, Option(help="Write the outages and the switching that were found.")
+    ] = None,
+    controls: Annotated[Path | None, Option(help="Write every tap and status at each step.")] = None,
+    assets: Annotated[
+        Path | None, Option(help="Write a row for each customer, transformer and line.")
+    ] = None,
+    geojson: Annotated[Path | None, Option(help="Write the same for a GIS.")] = None,
+    crs: Annotated[
+        str | None, Option(metavar="CODE", help="The system of projected coordinates, such as EPSG:2264.")
+    ] = None,
     report: options.Report = None,
-    limits: options.Limits = "0.95,1.05",
+    limits: Annotated[
+        str | None,
+        Option(
+            metavar="LOW,HIGH", help="The allowed voltages, per unit: 0.95,1.05, or 0.9,1.1 under en50160."
+        ),
+    ] = None,
+    standard: Annotated[
+        str | None, Option(metavar="ansi|en50160", help="Judge each customer by ANSI C84.1 or EN 50160.")
+    ] = None,
     causal: Annotated[bool, Option("--causal", help="Use no later reading, as in live operation.")] = False,
     json: Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")] = False,
     force: options.Force = False,
@@ -39,10 +58,19 @@ def estimate(
     layout: "Layout",
 ) -> None:
     """Estimate the voltages from meter readings."""
-    bounds = options.limits_of(limits)
+    bounds = None if limits is None else options.limits_of(limits)
     from pydsse.outputs.estimate_to_files import estimate_to_files
 
-    wanted = {"voltages": out, "devices": devices, "lines": lines, "suspects": suspects, "steps": steps}
+    wanted = {
+        "voltages": out,
+        "devices": devices,
+        "lines": lines,
+        "controls": controls,
+        "suspects": suspects,
+        "steps": steps,
+        "events": events,
+        "assets": assets,
+    }
     tables = {table: path for table, path in wanted.items() if path}
     with progress_bar() as progress:
         summary = estimate_to_files(
@@ -51,7 +79,10 @@ def estimate(
             sensors,
             tables=tables,
             report=report,
+            geojson=geojson,
+            crs=crs,
             limits=bounds,
+            standard=standard and standard.lower(),
             causal=causal,
             layout=layout,
             device=device,
@@ -62,7 +93,7 @@ def estimate(
         show_json(summary)
     else:
         show_summary(summary)
-    if written := [str(path) for path in (*tables.values(), report) if path]:
+    if written := [str(path) for path in (*tables.values(), geojson, report) if path]:
         say(f"Wrote {', '.join(written)}.")
 
 

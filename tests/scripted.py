@@ -49,7 +49,7 @@ class Scripted(Estimator):
                 np.tile(feeder.state, (len(time), 1)),
                 v_sigma=sigma,
                 vang_sigma=np.full(sigma.shape, 0.02),
-                v_ll_sigma=3**0.5 * sigma[:, feeder.floating_pairs[:, 0]],
+                pair_sigma=np.tile(0.001 * feeder.supply.pairs.nominal, (len(time), 1)),
                 power=np.tile(feeder.drawn_power, (len(time), 1)),
                 suspects=pd.DataFrame({"time": flagged, **suspects}),
             )

@@ -22,11 +22,11 @@ resource = pytest.importorskip("resource")
 
 # The real command, which signals itself once it has written part of its output.
 SIGNALLED = """
-import os, signal, sys, pydsse.outputs.summary, pydsse.storage.manifests as manifests
+import os, signal, sys, pydsse.outputs.run, pydsse.storage.manifests as manifests
 from pydsse.cli.main import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
 number = int(sys.argv.pop(1))
-manifests.write_manifest = pydsse.outputs.summary.Tally.add = lambda *_: os.kill(os.getpid(), number)
+manifests.write_manifest = pydsse.outputs.run.Run.add = lambda *_: os.kill(os.getpid(), number)
 main()
 """
 COMMANDS = {

@@ -30,8 +30,8 @@ pytestmark = pytest.mark.usefixtures("opendss")
 # Loaded into each worker. A file named after a feeder makes its worker die, or wait, halfway through writing.
 FAULTS = """
 import os, pathlib, signal, time
-from pydsse.outputs.summary import Tally
-def faulty(self, estimate, add=Tally.add):
+from pydsse.outputs.run import Run
+def faulty(self, estimate, add=Run.add):
     here = pathlib.Path({folder!r})
     if (here / f"die-{{self.feeder.name}}").exists():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -42,7 +42,7 @@ def faulty(self, estimate, add=Tally.add):
         time.sleep(120)
     add(self, estimate)
 def dask_setup(worker):
-    Tally.add = faulty
+    Run.add = faulty
 """
 
 

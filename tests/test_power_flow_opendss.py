@@ -227,9 +227,8 @@ def test_round_off_in_a_floating_system_is_no_missing_model(reference):
     with pytest.warns(pydsse.PydsseWarning, match="round-off limits the voltage"):
         feeder = pydsse.load_feeder(path)
     found, expected = pydsse.power_flow(feeder, feeder.nominal_power), reference(path).voltages(feeder.nodes)
-    np.testing.assert_allclose(
-        found[feeder.floating_pairs] @ [1, -1], expected[feeder.floating_pairs] @ [1, -1], rtol=1e-6
-    )
+    pairs = feeder.supply.pairs.ends
+    np.testing.assert_allclose(found[pairs] @ [1, -1], expected[pairs] @ [1, -1], rtol=1e-6)
 
 
 def test_of_two_solutions_at_a_band_edge_it_takes_the_one_that_opendss_reaches_from_the_base_case(reference):

@@ -1,3 +1,5 @@
+#include <numeric>
+
 #include "../tables/metering.h"
 #include "bind.h"
 
@@ -5,10 +7,11 @@ namespace pydsse {
 namespace {
 
 // A row of `readings` or `probes` is (channel, kind, how many unknowns), and `unknowns` lists them all in that order.
-// A row of `device_readings` is (channel, part, first branch, last branch).
+// A row of `device_readings` is (channel, part, first branch, last branch). Each row of `moduli` takes the unknowns to a phasor.
 std::unique_ptr<MeteringTables> build(const CircuitTables& tables, const SparseInput& network, int64_t nodes, int64_t free_count,
                                       const Indices& readings, const Indices& probes, const Indices& unknowns,
-                                      const Indices& device_readings, const Indices& variable_of_control) {
+                                      const Indices& device_readings, const Indices& variable_of_control,
+                                      const SparseInput& moduli) {
     const Circuit c = tables.on(-1);
     const int64_t size = c.pattern.size, channels = readings.shape(0) + device_readings.shape(0);
     MeteringInput in;
@@ -35,6 +38,14 @@ std::unique_ptr<MeteringTables> build(const CircuitTables& tables, const SparseI
     for (int32_t k = 0; k < c.controls.count; ++k) {
         in.variable_of_control.push_back(checked_index(variable_of_control.at(k) + 1, size + 1, "variable") - 1);
     }
+    in.first_summand.assign(moduli.rows + 1, 0);
+    for (size_t k = 0; k < moduli.entries.size(); ++k) {
+        const Coupling& entry = moduli.entries[k];
+        if (k && entry.row < moduli.entries[k - 1].row) throw std::invalid_argument("the moduli's entries are not in the order of their rows");
+        in.summands.push_back({checked_index(entry.column, size, "unknown"), entry.value});
+        ++in.first_summand.at(entry.row + 1);
+    }
+    std::partial_sum(in.first_summand.begin(), in.first_summand.end(), in.first_summand.begin());
     return std::make_unique<MeteringTables>(tables, network, std::move(in));
 }
 
@@ -71,8 +82,7 @@ class NamedArrays {
 
 // `values` is (channels, batch), and its rows may be slices of longer ones.
 void estimate(const MeteringTables& tables, int threads, const py::array_t<double>& values, const py::dict& named, int32_t rank,
-              int32_t device_rank, int32_t first_held, int32_t response_count, double tolerance, int32_t max_iterations,
-              double mirrored_limit) {
+              int32_t device_rank, int32_t first_held, double tolerance, int32_t max_iterations, double mirrored_limit) {
     EstimateArgs a{};
     a.circuit = tables.circuit;
     a.metering = tables.view();
@@ -87,7 +97,6 @@ void estimate(const MeteringTables& tables, int threads, const py::array_t<doubl
     a.rank = checked_index(rank, 1 << 10, "the rank");
     a.device_rank = checked_index(device_rank, rank + 1, "the devices' rank");
     a.first_held = checked_index(first_held, rank + 1, "the first held variable");
-    a.response_count = checked_index(response_count, m.probe_count + 1, "the number of responses");
     a.tolerance = tolerance;
     a.max_iterations = std::max(max_iterations, 1);
     a.mirrored_limit = mirrored_limit;
@@ -128,15 +137,15 @@ void estimate(const MeteringTables& tables, int threads, const py::array_t<doubl
     a.information_vector = arrays.wanted<double>("information_vector", {batch, rank});
     a.own_information = arrays.wanted<Complex>("own_information", {batch, devices});
     a.own_vector = arrays.wanted<Complex>("own_vector", {batch, devices});
-    a.probe = arrays.wanted<Complex>("probe", {batch, response_count});
-    a.probe_response = arrays.wanted<Complex>("probe_response", {batch, response_count, rank});
-    a.probe_own_variance = arrays.wanted<double>("probe_own_variance", {response_count, batch});
-    a.probe_variance = arrays.wanted<double>("probe_variance", {m.probe_count, batch});
+    a.probe = arrays.wanted<Complex>("probe", {batch, m.probe_count});
+    a.probe_response = arrays.wanted<Complex>("probe_response", {batch, m.probe_count, rank});
+    a.probe_own_variance = arrays.wanted<double>("probe_own_variance", {m.probe_count, batch});
     a.expected_variance = arrays.wanted<double>("expected_variance", {channels, batch});
     a.score = arrays.wanted<double>("score", {5, devices + m.source_count, batch});
     a.v_variance = arrays.wanted<double>("v_variance", {batch, m.nodes});
     a.angle_variance = arrays.wanted<double>("angle_variance", {batch, m.nodes});
     a.power_variance = arrays.wanted<Complex>("power_variance", {batch, devices});
+    a.modulus_variance = arrays.wanted<double>("modulus_variance", {batch, m.modulus_count});
     arrays.require_all_taken();
 
     const py::gil_scoped_release released;
@@ -148,9 +157,9 @@ void estimate(const MeteringTables& tables, int threads, const py::array_t<doubl
 void bind_estimate(py::module_& module) {
     py::class_<MeteringTables>(module, "Metering")
         .def(py::init(&build), py::keep_alive<1, 2>(), "circuit"_a, "network"_a, "nodes"_a, "free_count"_a, "readings"_a, "probes"_a,
-             "unknowns"_a, "device_readings"_a, "variable_of_control"_a)
+             "unknowns"_a, "device_readings"_a, "variable_of_control"_a, "moduli"_a)
         .def("estimate", &estimate, "threads"_a, "values"_a.noconvert(), "arrays"_a, "rank"_a, "device_rank"_a, "first_held"_a,
-             "response_count"_a, "tolerance"_a, "max_iterations"_a, "mirrored_limit"_a);
+             "tolerance"_a, "max_iterations"_a, "mirrored_limit"_a);
 }
 
 }  // namespace pydsse

@@ -58,7 +58,7 @@ struct Scratch<Arena, EstimateArgs> {
     Cx<L>* flow_factors = complexes(arena, a.state ? factor_count(c.pattern) : 0);
     Block<L>* spare_blocks = arena.template array<Block<L>>(m.max_degree);
     // For results on their way out, of any of these widths.
-    Cx<L>* result = complexes(arena, unknowns + c.device_count + m.probe_count + a.response_count * columns);
+    Cx<L>* result = complexes(arena, unknowns + c.device_count + m.modulus_count + m.probe_count * columns);
 };
 
 template <class Tile, class Arrays>

@@ -23,6 +23,12 @@ struct Reading {
     int32_t first_slot;    // in Metering::slots, which has one for each pair of them; -1 with the ground
 };
 
+// One term of a phasor whose modulus gets a variance:  the sum of  factor * x[unknown].
+struct Summand {
+    int32_t unknown;
+    Complex factor;
+};
+
 // A reading of the power that some branches of one device draw.
 struct DeviceReading {
     int32_t channel, part;  // P or Q
@@ -49,14 +55,17 @@ struct ControlTerm {
 // The free variables are those of the source, then the controls' changes.
 struct Metering {
     static constexpr int32_t source_count = 3;
-    int32_t nodes, free_count, channel_count, reading_count, probe_count, control_term_count, max_degree;
+    int32_t nodes, free_count, channel_count, reading_count, probe_count, modulus_count, control_term_count, max_degree;
     const int32_t* free_slot;
     const DeviceTables* devices;
     const DeviceReading* device_readings;
     const End* ends;
     const int32_t* end_slots;
     const Reading* readings;
-    const Reading* probes;  // moduli that nothing reads, but that the caller wants to know
+    const Reading* probes;  // phasors that nothing reads, but that the caller wants to know
+    const int32_t* first_summand;  // by modulus, and then where the last one's end
+    const Summand* summands;
+    const int32_t* summand_slots;  // for each modulus, the lower triangle of its summands' pairs
     const int32_t *unknowns, *slots;
     const ControlTerm* control_terms;
     const uint8_t* on_trunk;  // by unknown: it is eliminated into by a free variable or a probe, or is one
@@ -112,15 +121,15 @@ struct EstimateArgs {
     double *latent, *expected, *noise_variance;
     double *information, *information_vector;  // what the readings alone say of z
     Complex *own_information, *own_vector;     // and what a device's own say of its P and Q, less the prior mean
-    int32_t response_count;                    // the first so many probes have the next two
-    Complex *probe, *probe_response;           // the phasor, and (batch, response_count, rank) its derivative by z
+    Complex *probe, *probe_response;           // the phasor, and (batch, probe_count, rank) its derivative by z
 
     // These need the selected inverse.
-    double *probe_own_variance, *probe_variance;  // with z known, and in all
+    double* probe_own_variance;  // of its modulus, with z known
     double* expected_variance;
     double* score;  // (5, devices + source_count, batch): the evidence's gradient by a prior mean, and its information
     double *v_variance, *angle_variance;  // in volts and radians, squared
     Complex* power_variance;              // of P and of Q
+    double* modulus_variance;
 };
 
 }  // namespace pydsse

@@ -16,7 +16,7 @@ class Results {
         write_fit();
         write_point();
         write_information();
-        const bool inverts = a.probe_own_variance || a.probe_variance || a.expected_variance || a.score || a.v_variance ||
+        const bool inverts = a.probe_own_variance || a.modulus_variance || a.expected_variance || a.score || a.v_variance ||
                              a.angle_variance || a.power_variance;
         if (!inverts && !a.probe_response) return;
         system.substitute(1, columns, !inverts);
@@ -27,6 +27,7 @@ class Results {
         write_source_scores();
         whiten_unknowns();
         write_reading_variances();
+        if (a.modulus_variance) write_modulus_variances();
         if (a.v_variance) write_node_variances<false>(a.v_variance);
         if (a.angle_variance) write_node_variances<true>(a.angle_variance);
     }
@@ -102,7 +103,7 @@ class Results {
             }
             return sum;
         });
-        store(a.probe, a.response_count, [&](int32_t k) {
+        store(a.probe, m.probe_count, [&](int32_t k) {
             const int32_t* ends = m.unknowns + m.probes[k].first;
             return unknown(ends[0]) - unknown(ends[1]);
         });
@@ -126,7 +127,7 @@ class Results {
     }
 
     void write_responses() const {
-        store(a.probe_response, a.response_count * a.rank, [&](int32_t k) {
+        store(a.probe_response, m.probe_count * a.rank, [&](int32_t k) {
             const int32_t *ends = m.unknowns + m.probes[k / a.rank].first, column = k % a.rank + 1;
             return system.side(ends[1])[column].x - system.side(ends[0])[column].x;
         });
@@ -217,8 +218,32 @@ class Results {
         for (int32_t k = 0; k < m.reading_count && a.expected_variance; ++k) {
             put(a.expected_variance, m.readings[k].channel, reading_variance(m.readings[k], a.first_held));
         }
-        for (int32_t k = 0; k < a.response_count && a.probe_own_variance; ++k) put(a.probe_own_variance, k, reading_variance(m.probes[k], 0));
-        for (int32_t k = 0; k < m.probe_count && a.probe_variance; ++k) put(a.probe_variance, k, reading_variance(m.probes[k], a.rank));
+        for (int32_t k = 0; k < m.probe_count && a.probe_own_variance; ++k) put(a.probe_own_variance, k, reading_variance(m.probes[k], 0));
+    }
+
+    void write_modulus_variances() const {
+        L* variances = reinterpret_cast<L*>(result);
+        const int32_t* slot = m.summand_slots;
+        for (int32_t k = 0; k < m.modulus_count; ++k) {
+            const Summand *first = m.summands + m.first_summand[k], *last = m.summands + m.first_summand[k + 1];
+            Cx<L> phasor{};
+            for (const Summand* s = first; s < last; ++s) phasor = phasor + s->factor * unknown(s->unknown);
+            const Cx<L> direction = scaled(phasor, inverse_root(norm(phasor) + 1e-18));
+            const auto gradient = [&](const Summand* s) { return conj(s->factor) * direction; };
+            L variance{};
+            for (int32_t j = 1; j < columns; ++j) by_latent[j].re = L{};
+            for (const Summand* s = first; s < last; ++s) {
+                const Cx<L> own = gradient(s);
+                Cx<L> earlier{};
+                for (const Summand* other = first; other < s; ++other) earlier = earlier + system.symmetric(*slot++, 0) * gradient(other);
+                variance += dot(own, earlier + earlier + system.symmetric(*slot++, 0) * own);
+                for (int32_t j = 1; j < columns; ++j) by_latent[j].re += dot(own, system.side(s->unknown)[j].x);
+            }
+            variance = larger(variance, L{});
+            for (int32_t j = 1; j < columns; ++j) variance += by_latent[j].re * by_latent[j].re;
+            variances[k] = variance;
+        }
+        t.store(a.modulus_variance, variances, m.modulus_count);
     }
 
     template <bool of_angle>

@@ -12,6 +12,8 @@ struct MeteringInput {
     int32_t nodes, free_count, channel_count;
     std::vector<Reading> readings, probes;
     std::vector<int32_t> unknowns;
+    std::vector<int32_t> first_summand;
+    std::vector<Summand> summands;
     std::vector<DeviceReading> device_readings;  // in the order of their branches' devices
     std::vector<int32_t> variable_of_control;     // -1 where the state is never in doubt
 };
@@ -29,6 +31,13 @@ class MeteringTables {
                 r.first_slot = int32_t(slots_.size());
                 const int32_t* unknowns = &in_.unknowns[r.first];
                 for (int32_t k = 0; k < r.count * r.count; ++k) slots_.push_back(slot(unknowns[k / r.count], unknowns[k % r.count]));
+            }
+        }
+        for (size_t k = 0; k + 1 < in_.first_summand.size(); ++k) {
+            for (int32_t i = in_.first_summand[k]; i < in_.first_summand[k + 1]; ++i) {
+                for (int32_t j = in_.first_summand[k]; j <= i; ++j) {
+                    summand_slots_.push_back(slot(in_.summands[i].unknown, in_.summands[j].unknown));
+                }
             }
         }
         for (size_t k = 0; k < network.terms.size(); ++k) {
@@ -67,8 +76,9 @@ class MeteringTables {
 
     Metering view() const {
         return {in_.nodes, in_.free_count, in_.channel_count, int32_t(in_.readings.size()), int32_t(in_.probes.size()),
-                int32_t(control_terms_.size()), max_degree_, free_slot_.data(), devices_.data(), in_.device_readings.data(),
-                ends_.data(), end_slots_.data(), in_.readings.data(), in_.probes.data(), in_.unknowns.data(), slots_.data(),
+                int32_t(in_.first_summand.size() - 1), int32_t(control_terms_.size()), max_degree_, free_slot_.data(),
+                devices_.data(), in_.device_readings.data(), ends_.data(), end_slots_.data(), in_.readings.data(), in_.probes.data(),
+                in_.first_summand.data(), in_.summands.data(), summand_slots_.data(), in_.unknowns.data(), slots_.data(),
                 control_terms_.data(), on_trunk_.data()};
     }
 
@@ -77,7 +87,7 @@ class MeteringTables {
   private:
     MeteringInput in_;
     int32_t max_degree_ = 0;
-    std::vector<int32_t> free_slot_, end_slots_, slots_;
+    std::vector<int32_t> free_slot_, end_slots_, slots_, summand_slots_;
     std::vector<DeviceTables> devices_;
     std::vector<End> ends_;
     std::vector<uint8_t> on_trunk_;

@@ -27,6 +27,7 @@ _OF_PHASOR = {
     "imaginary": posterior.IMAGINARY,
 }
 _OF_POWER = {"real": posterior.KILOWATTS, "imaginary": posterior.KILOVARS}
+STIFF_AMPS = 1e11  # an admittance times its volts, from which round-off adds amperes to a current's sigma
 
 
 def bus_tree(feeder: Feeder) -> tuple[np.ndarray, np.ndarray]:
@@ -41,7 +42,7 @@ def bus_tree(feeder: Feeder) -> tuple[np.ndarray, np.ndarray]:
 class Equations:
     """The solver for these channels, with a variable for each of the `doubtful` controls.
 
-    Its probes are what the `relays` sense, and then Feeder.floating_pairs.
+    Its probes are what the `relays` sense. Its moduli are the voltages of Supply.pairs, and then the currents of Feeder.gauges.
     """
 
     def __init__(self, channels: Channels, doubtful: np.ndarray, angle_offset: float = 0.0) -> None:
@@ -76,11 +77,10 @@ class Equations:
             for k, regulator in enumerate(feeder.regulators)
             if regulator.active and regulator.control in doubtful
         }
-        pairs = [*sensed, *feeder.floating_pairs.tolist()]
-        probes = [NetworkReading(k, posterior.MODULUS, pair) for k, pair in enumerate(pairs)]
-        self.floating_probes = slice(len(sensed), len(probes))
+        probes = [NetworkReading(k, posterior.MODULUS, pair) for k, pair in enumerate(sensed)]
+        moduli = _moduli(circuit, channels.feeder)
 
-        circuit.reserve([each.unknowns for each in (*readings, *probes)])
+        circuit.reserve([each.unknowns for each in (*readings, *probes)], moduli)
         extended = circuit.as_feeder(variable_of_control)
 
         def grounded(each: NetworkReading) -> NetworkReading:
@@ -94,7 +94,7 @@ class Equations:
             readings=list(map(grounded, readings)),
             device_readings=np.column_stack([own, channels.of("q")[own], first[own], last[own]]),
             probes=list(map(grounded, probes)),
-            responses=len(sensed),
+            moduli=replace(moduli, shape=(moduli.shape[0], len(extended.nodes))),
             variable_of_control=variable_of_control,
         )
 
@@ -143,8 +143,8 @@ class _Circuit:
         )
         return index
 
-    def reserve(self, read_together: Sequence[Sequence[int]]) -> None:
-        """A reading ties its unknowns together, and a device all its nodes, even where Y does not."""
+    def reserve(self, read_together: Sequence[Sequence[int]], moduli: SwitchedMatrix) -> None:
+        """A reading or a modulus ties its unknowns together, and a device all its nodes, even where Y does not."""
         branches, nodes = self.feeder.branches, len(self.feeder.nodes)
         sizes = [len(each) for each in read_together]
         group = np.append(
@@ -157,7 +157,10 @@ class _Circuit:
             (np.ones(wired.sum()), (group[wired], member[wired])),
             shape=(len(self.feeder.devices) + len(sizes), len(self._bus)),
         )
-        rows, columns = (incidence.T @ incidence).nonzero()
+        summed = scipy.sparse.csr_matrix(
+            (np.ones(len(moduli.row)), (moduli.row, moduli.column)), shape=(moduli.shape[0], len(self._bus))
+        )
+        rows, columns = (incidence.T @ incidence + summed.T @ summed).nonzero()
         self.add(rows, columns, 0.0)
 
     def as_feeder(self, variable_of_control: np.ndarray) -> Feeder:
@@ -255,6 +258,23 @@ def _network_reading(circuit: _Circuit, channels: Channels, k: int) -> NetworkRe
         each for row in terminals for each in (int(feeder.terminals.node[row]), current("terminal", row))
     ]
     return NetworkReading(k, _OF_POWER[quantity.part], unknowns)
+
+
+def _moduli(circuit: _Circuit, feeder: Feeder) -> SwitchedMatrix:
+    """A current that follows a control, or whose admittance is too large to be squared, is read off its own unknown."""
+    pairs, gauges, matrix = feeder.supply.pairs.ends, feeder.gauges, feeder.gauges.current
+    is_stiff = np.abs(matrix.value) * feeder.base_volts[matrix.column] > STIFF_AMPS
+    apart = np.union1d(matrix.term_row, matrix.row[is_stiff])
+    unknown = np.zeros(len(apart), np.int64)
+    for k, row in enumerate(apart.tolist()):
+        metered = circuit.currents.get(("terminal", row - gauges.terminals.start))
+        unknown[k] = circuit.current(matrix, row) if metered is None else metered
+    direct = ~np.isin(matrix.row, apart)
+    row = np.concatenate([np.arange(len(pairs)).repeat(2), len(pairs) + np.append(matrix.row[direct], apart)])
+    column = np.concatenate([pairs.ravel(), matrix.column[direct], unknown])
+    value = np.concatenate([np.tile([1, -1], len(pairs)), matrix.value[direct], np.ones(len(apart))])
+    order = np.argsort(row, kind="stable")
+    return SwitchedMatrix((len(pairs) + matrix.shape[0], 0), row[order], column[order], value[order])
 
 
 def _relay(circuit: _Circuit, index: int, sensed: list[Sequence[int]]) -> Relay:

@@ -32,7 +32,8 @@ class Estimate:
     state: np.ndarray  # (steps, controls), as reported, remembered or inferred
     v_sigma: np.ndarray | None = None  # (steps, nodes) volts, of the magnitude
     vang_sigma: np.ndarray | None = None  # (steps, nodes) degrees
-    v_ll_sigma: np.ndarray | None = None  # (steps, pairs) volts, across Feeder.floating_pairs
+    pair_sigma: np.ndarray | None = None  # (steps, pairs) volts, across Feeder.supply.pairs
+    i_sigma: np.ndarray | None = None  # (steps, gauges) amperes, of Feeder.gauges
     power: np.ndarray | None = None  # (steps, devices) kVA drawn
     p_sigma: np.ndarray | None = None
     q_sigma: np.ndarray | None = None

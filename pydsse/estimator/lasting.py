@@ -30,7 +30,7 @@ from pydsse.physics.posterior import METER, SOURCE_VARIABLES, Gaussian, Observat
 CENTRING_ROUNDS = 20
 _WANTED = (
     *("voltages", "power", "free", "expected", "expected_variance", "log_determinant", "count"),
-    *("v_variance", "angle_variance", "power_variance"),
+    *("v_variance", "angle_variance", "power_variance", "modulus_variance"),
 )
 
 
@@ -187,6 +187,7 @@ class Means:
             ).reshape(-1, 2),
             source=prior.lasting.source,
             steady_share=error.steady_share,
+            current=likeliest.modulus_variance[len(self._feeder.supply.pairs.ends) :],
         )
         clock = prior.devices.shift(self._solved.table.time)
         shift = 0 if clock is None else clock[self._solved.found.converged].mean(axis=0)

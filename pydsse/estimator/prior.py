@@ -153,6 +153,11 @@ class Lasting:
     power: np.ndarray  # (devices, 2) of P and Q
     source: float = 0.0  # per unit squared, where no voltage was metered
     steady_share: float = assumed.STEADY_SHARE  # of a voltage meter's declared variance, which is its gain
+    current: np.ndarray = field(default_factory=lambda: np.zeros(0))  # amperes squared, of the first gauges
+
+    def current_of(self, feeder: Feeder) -> np.ndarray:
+        """For all of Feeder.gauges."""
+        return np.pad(self.current, (0, len(feeder.gauges.element) - len(self.current)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +195,7 @@ class Prior:
             (self.lasting.voltage, (len(feeder.nodes),)),
             (self.lasting.angle, (len(feeder.nodes),)),
             (self.lasting.power, (devices, 2)),
+            (self.lasting.current, (min(self.lasting.current.size, len(feeder.gauges.element)),)),
         ]
         for part, size in (
             (self.devices.own_process, devices),

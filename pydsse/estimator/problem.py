@@ -20,7 +20,7 @@ LIMIT = 3.5  # below which no rare explanation matters
 OWN_LIMIT = 6.0  # for a device's own reading, among up to so many of those
 OWN_READINGS = 250
 NEGLIGIBLE = 1e-6  # a variance of a control, in its steps squared
-_ERROR_BARS = frozenset(("v_variance", "angle_variance", "power_variance", "probe_variance"))
+_ERROR_BARS = frozenset(("v_variance", "angle_variance", "power_variance", "modulus_variance"))
 
 
 class Problem:

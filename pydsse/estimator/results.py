@@ -12,7 +12,7 @@ from pydsse.estimator.smoother import Result, Solved
 from pydsse.physics.posterior import Posterior
 
 POINT = ("voltages", "drawn", "count")
-ERROR_BARS = ("v_variance", "angle_variance", "power_variance", "probe_variance")
+ERROR_BARS = ("v_variance", "angle_variance", "power_variance", "modulus_variance")
 USUALLY_LEFT_OUT = 0.05  # a share of a step's readings. Far more than that is no run of broken meters
 UNLIKELY = 1e-3
 
@@ -98,9 +98,7 @@ def _sigmas(levels: list[Solved], rows: list[np.ndarray], failed: np.ndarray) ->
 
     def sigma(name: str, more: np.ndarray) -> np.ndarray:
         def variance(solved: Solved) -> np.ndarray:
-            array = getattr(solved.found, name)
-            pairs = solved.problem.equations.floating_probes
-            array = array[:, pairs] if name == "probe_variance" else array.view(np.float64)
+            array = getattr(solved.found, name).view(np.float64)
             array *= _student_scale(solved.found)[:, None]
             return array
 
@@ -112,14 +110,17 @@ def _sigmas(levels: list[Solved], rows: list[np.ndarray], failed: np.ndarray) ->
         return np.sqrt(total, out=total)
 
     per_unit = (lasting.voltage + lasting.source * feeder.phase_nodes) * feeder.energised
-    first, second = feeder.floating_pairs.T
+    pairs = feeder.supply.pairs
+    of_pairs = per_unit[pairs.ends[:, 0]] * pairs.nominal**2
+    moduli = sigma("modulus_variance", np.append(of_pairs, lasting.current_of(feeder)))
     power = sigma("power_variance", lasting.power.ravel())
     power[:, ~feeder.live_devices.repeat(2)] = 0
     angle = sigma("angle_variance", lasting.angle)
     return {
         "v_sigma": sigma("v_variance", per_unit * feeder.base_volts**2),
         "vang_sigma": np.degrees(angle, out=angle),
-        "v_ll_sigma": sigma("probe_variance", 3 * feeder.base_volts[first] ** 2 * per_unit[second]),
+        "pair_sigma": moduli[:, : len(of_pairs)],
+        "i_sigma": moduli[:, len(of_pairs) :],
         "p_sigma": power[:, ::2],
         "q_sigma": power[:, 1::2],
     }

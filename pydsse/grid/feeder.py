@@ -22,9 +22,11 @@ from pydsse.grid.controls import (
 )
 from pydsse.grid.devices import Branches, Sources, compile_sources
 from pydsse.grid.elements import Elements
+from pydsse.grid.gauges import Gauges, find_gauges
 from pydsse.grid.matrices import GROUND, ReadOnly, SwitchedMatrix
 from pydsse.grid.network import Buses, Terminals, compile_links, compile_network, currents_into
 from pydsse.grid.service_points import ServicePoints, find_service_points
+from pydsse.grid.supply import Supply, find_supply
 
 if TYPE_CHECKING:
     import scipy.sparse
@@ -226,11 +228,14 @@ class Feeder(ReadOnly):
         return table
 
     @cached_property
-    def floating_pairs(self) -> np.ndarray:
-        """(pairs, 2) nodes: the line-to-line voltages of the buses that have no ground."""
-        usable = np.append(self.floating & self.phase_nodes, False)
-        pairs = self.bus_phases[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2)
-        return pairs[usable[pairs].all(axis=1)]
+    def supply(self) -> Supply:
+        """The voltages that limits apply to."""
+        return find_supply(self)
+
+    @cached_property
+    def gauges(self) -> Gauges:
+        """The currents that ratings apply to."""
+        return find_gauges(self.elements, self.controlled, self.terminals)
 
     @cached_property
     def source_nodes(self) -> np.ndarray:

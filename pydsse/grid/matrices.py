@@ -49,6 +49,13 @@ class SwitchedMatrix(ReadOnly):
 
         return scipy.sparse.csr_matrix((self.value, (self.row, self.column)), shape=self.shape)
 
+    def above(self, other: "SwitchedMatrix") -> "SwitchedMatrix":
+        """With the rows of another matrix after its own."""
+        height = self.shape[0]
+        lower = vars(other) | {"row": other.row + height, "term_row": other.term_row + height}
+        arrays = {name: np.append(own, lower[name]) for name, own in vars(self).items() if name != "shape"}
+        return SwitchedMatrix((height + other.shape[0], self.shape[1]), **arrays)
+
     def with_terms_of(self, other: "SwitchedMatrix", controls: int) -> "SwitchedMatrix":
         """With the terms of its first `controls` taken from another matrix, which has only those."""
         later = self.term_control >= controls

@@ -42,22 +42,28 @@ def compile_network(
 ) -> tuple[SwitchedMatrix, Terminals]:
     """Y and the terminals, given each node's phase number. A disabled element has terminals if it has a control."""
     names, first_conductors, row = _terminal_rows(elements, controls, phase)
-    in_network, in_terminals = [], []
-    for k, control in enumerate(controls):
-        element, first = elements[control.element], elements.first_conductor[control.element]
-        nodes = element.nodes.ravel()
-        for order, matrix in _terms(element, control.winding):
-            in_network.append(Term(k, order, Block(nodes, nodes, matrix)))
-            in_terminals.append(Term(k, order, Block(row[first : first + len(nodes)], nodes, matrix)))
     owner = elements.conductors[0][first_conductors]
     terminals = Terminals(
         names=names,
         element=owner,
         node=elements.node[first_conductors],
         rated_amps=elements.rated_amps[owner],
-        current=assemble((len(names), len(phase)), elements.entries(rows=row), in_terminals),
+        current=conductor_currents(elements, controls, row, (len(names), len(phase))),
     )
-    return assemble((len(phase), len(phase)), elements.entries(), in_network), terminals
+    return conductor_currents(elements, controls, elements.node, (len(phase), len(phase))), terminals
+
+
+def conductor_currents(
+    elements: Elements, controls: Sequence[Control], row: np.ndarray, shape: tuple[int, int]
+) -> SwitchedMatrix:
+    """From the nodes' volts to the amperes that flow into the conductors, each added to its `row` unless that is GROUND."""
+    terms = []
+    for k, control in enumerate(controls):
+        own = slice(*elements.first_conductor[control.element : control.element + 2])
+        if (row[own] != GROUND).any():
+            for order, matrix in _terms(elements[control.element], control.winding):
+                terms.append(Term(k, order, Block(row[own], elements.node[own], matrix)))
+    return assemble(shape, elements.entries(rows=row), terms)
 
 
 def currents_into(

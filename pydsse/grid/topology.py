@@ -57,31 +57,60 @@ def count_loops(network: SwitchedMatrix, bus: np.ndarray, phase: np.ndarray) -> 
     return int(most)
 
 
+def sections(elements: Elements, phase: np.ndarray) -> np.ndarray:
+    """By node, a label that is equal along each phase's wires, up to a transformer. A regulator is one more link."""
+    owner, terminal, _ = elements.conductors
+    on_phase = _on_phase(elements, phase)
+    far = np.flatnonzero(on_phase & (terminal == 1) & np.isnan(_highest_kv(elements))[owner])
+    far = far[on_phase[far - elements.width[owner[far]]]]
+    return islands(elements.node[far - elements.width[owner[far]]], elements.node[far], len(phase))
+
+
+def step_down_windings(elements: Elements) -> tuple[np.ndarray, np.ndarray]:
+    """The (windings, 2) nodes and the rated volts of the secondaries that are one-phase units or the sides of a delta."""
+    owner, terminal, place = elements.conductors
+    windings, phases = elements.windings, elements.phases[owner]
+    wound = np.flatnonzero((elements.kind == "transformer")[owner] & (place < phases))
+    winding = np.searchsorted(windings.element, owner[wound]) + terminal[wound]
+    kept = (windings.kv[winding] < _highest_kv(elements)[owner[wound]]) & (
+        (phases[wound] == 1) | windings.delta[winding]
+    )
+    wound, winding = wound[kept], winding[kept]
+    other = wound - place[wound] + (place[wound] + 1) % np.maximum(phases[wound], 2)
+    return elements.node[np.column_stack([wound, other])], 1000 * windings.kv[winding]
+
+
 def service_transformers(
     elements: Elements, branches: Branches, phase: np.ndarray, device_count: int
 ) -> scipy.sparse.csr_matrix:
     """A mask (devices, elements) of the transformers that step down to each device's low-voltage wires."""
     owner, terminal, _ = elements.conductors
     node, windings, size = elements.node, elements.windings, len(phase)
-    on_phase = (node != GROUND) & elements.closed & (elements.status[owner] > 0)
-    on_phase[on_phase] = phase[node[on_phase]] <= 3  # a neutral may run from one transformer to the next
-
-    highest_kv, lowest_kv = np.zeros(len(elements)), np.full(len(elements), np.inf)
-    np.maximum.at(highest_kv, windings.element, windings.kv)
-    np.minimum.at(lowest_kv, windings.element, windings.kv)
-    steps_down = highest_kv > lowest_kv  # a regulator is one more link of its wires
-
-    far = np.flatnonzero(on_phase & (terminal == 1) & ~steps_down[owner])
-    far = far[on_phase[far - elements.width[owner[far]]]]
-    section = islands(node[far - elements.width[owner[far]]], node[far], size)
-
-    wound = np.flatnonzero(on_phase & steps_down[owner])
+    section, highest_kv = sections(elements, phase), _highest_kv(elements)
+    wound = np.flatnonzero(_on_phase(elements, phase) & ~np.isnan(highest_kv)[owner])
     kv = windings.kv[np.searchsorted(windings.element, owner[wound]) + terminal[wound]]
     secondary = wound[(kv <= LOW_VOLTAGE_KV) & (kv < highest_kv[owner[wound]])]
     feeds = _mask(section[node[secondary]], owner[secondary], (size, len(elements)))
 
     ends, device = branches.ends.ravel(), branches.device.repeat(2)
     return _mask(device[ends < size], section[ends[ends < size]], (device_count, size)) @ feeds
+
+
+def _on_phase(elements: Elements, phase: np.ndarray) -> np.ndarray:
+    """A mask of the closed conductors, without the neutrals, which may run from one transformer to the next."""
+    node = elements.node
+    on_phase = (node != GROUND) & elements.closed & (elements.status[elements.conductors[0]] > 0)
+    on_phase[on_phase] = phase[node[on_phase]] <= 3
+    return on_phase
+
+
+def _highest_kv(elements: Elements) -> np.ndarray:
+    """By element: of a transformer between two voltage levels, or else NaN."""
+    windings = elements.windings
+    highest, lowest = np.zeros(len(elements)), np.full(len(elements), np.inf)
+    np.maximum.at(highest, windings.element, windings.kv)
+    np.minimum.at(lowest, windings.element, windings.kv)
+    return np.where(highest > lowest, highest, np.nan)
 
 
 def _mask(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> scipy.sparse.csr_matrix:

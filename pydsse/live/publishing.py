@@ -14,7 +14,8 @@ from pydsse.live.state import State
 from pydsse.metering.readings import Readings
 from pydsse.outputs.reports import estimates
 from pydsse.outputs.reports.history import History
-from pydsse.outputs.summary import Summary, Tally
+from pydsse.outputs.run import Run
+from pydsse.outputs.summary import Summary
 from pydsse.outputs.tables import TABLES
 from pydsse.outputs.voltage_limits import Limits
 
@@ -52,12 +53,12 @@ class Publisher:
 
     def report(self, kind: str, readings: Readings, recent: Sequence[Estimate]) -> None:
         """The summary follows with the next `summarise`."""
-        tally = Tally(readings, self._limits)
-        history = History(tally)
+        run = Run(readings, self._limits)
+        history = History(run)
         for estimate in recent:
-            tally.add(estimate)
+            run.add(estimate)
             history.add(estimate)
-        self._of_estimates = tally.summary(kind)
+        self._of_estimates = run.summary(kind)
         self._state.write_text(self._state.out / "report.html", estimates.page(history, self._of_estimates))
 
     def summarise(self, files: dict[str, Any]) -> None:

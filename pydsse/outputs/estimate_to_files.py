@@ -1,22 +1,29 @@
 """The whole of `pydsse estimate`: readings in; tables, a report and a summary out."""
 
 import os
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 
+from pydsse.errors import InputError, PydsseWarning
 from pydsse.estimator.interface import Estimator, chunk_steps
 from pydsse.grid.feeder import Feeder
 from pydsse.models.estimate import Subject, prepare
 from pydsse.opendss.loading import files_of
 from pydsse.outputs import files
+from pydsse.outputs.geojson import crs_name, feature_collection
 from pydsse.outputs.reports.history import History
-from pydsse.outputs.summary import Summary, Tally
-from pydsse.outputs.tables import TABLES, require_table
-from pydsse.outputs.voltage_limits import Limits
+from pydsse.outputs.run import Run
+from pydsse.outputs.standards import limits_for
+from pydsse.outputs.summary import Summary
+from pydsse.outputs.tables import TABLES, WHOLE_TABLES, require_table, whole_table
 from pydsse.progress import Progress, silent
 from pydsse.storage import staging
 from pydsse.tables.cells import Source
-from pydsse.tables.layout import Layout
+from pydsse.tables.layout import DEFAULT_LAYOUT, Layout
+from pydsse.tables.names.naming import namer_of
+from pydsse.tables.sensor_file import NO_SENSORS, read_sensor_file
 
 
 def estimate_to_files(
@@ -26,7 +33,10 @@ def estimate_to_files(
     *,
     tables: Mapping[str, staging.PathLike] | None = None,
     report: staging.PathLike | None = None,
-    limits: tuple[float, float] = (Limits.low, Limits.high),
+    geojson: staging.PathLike | None = None,
+    crs: str | None = None,
+    limits: tuple[float, float] | None = None,
+    standard: str | None = None,
     causal: bool = False,
     layout: Layout | None = None,
     device: str | None = None,
@@ -45,11 +55,18 @@ def estimate_to_files(
     sensors : path or DataFrame, optional
         Each channel's accuracy. By default the model's own, or what is usual for the channel's kind.
     tables : mapping, optional
-        From "voltages", "devices", "lines", "suspects" or "steps" to a .csv, .csv.gz or .parquet file.
+        From "voltages", "devices", "lines", "controls", "suspects", "steps", "events" or "assets" to a .csv,
+        .csv.gz or .parquet file.
     report : path, optional
         An HTML page to write.
-    limits : (float, float)
-        The lowest and highest acceptable voltage, per unit.
+    geojson : path, optional
+        A file for the assets' table as GeoJSON.
+    crs : str, optional
+        The system of the script's coordinates, such as "EPSG:2264", if they are not longitude and latitude.
+    limits : (float, float), optional
+        The lowest and highest acceptable voltage, per unit: 0.95 and 1.05, or 0.9 and 1.1 under EN 50160.
+    standard : "ansi" or "en50160", optional
+        Judges each customer by ANSI C84.1 or by EN 50160 as well.
     causal : bool
         No estimate uses a later reading, nor a prior that was fitted to one. Otherwise each uses them all.
     layout : Layout, optional
@@ -74,43 +91,62 @@ def estimate_to_files(
         If an output cannot be written, as on a full disk.
     """
     tables = tables or {}
-    bounds = Limits(*limits)
-    inputs = _inputs(feeder_or_model, readings, sensors)
-    outputs = list(tables.values())
-    if report:
-        outputs.append(report)
-    files.check_outputs(outputs, inputs, force)
+    bounds = limits_for(standard, limits)
+    outputs = [out for out in (*tables.values(), report, geojson) if out]
+    files.check_outputs(outputs, _inputs(feeder_or_model, readings, sensors), force)
     for table, out in tables.items():
-        require_table(table)
+        require_table(table, (*TABLES, *WHOLE_TABLES))
         files.check_format(out)
+    if crs and not (crs_name(crs) and geojson):
+        raise InputError("--crs names the coordinates of --geojson, which is not given")
 
     model, given = prepare(feeder_or_model, readings, sensors, layout, device, progress, causal)
-    tally = Tally(given, bounds)
-    history = History(tally) if report else None
+    run = Run(given, bounds, standard)
+    history = History(run) if report else None
     with ExitStack() as publishing, ExitStack() as writing:
-        page = publishing.enter_context(staging.staged_file(report, force)) if report else None
-        appends = {}
-        for table, out in tables.items():
-            partial = publishing.enter_context(staging.staged_file(out, force))
-            appends[table] = writing.enter_context(files.appending(partial, out))
+        partial = {out: publishing.enter_context(staging.staged_file(out, force)) for out in outputs}
+        appends = {
+            table: writing.enter_context(files.appending(partial[out], out))
+            for table, out in tables.items()
+            if table in TABLES
+        }
         # A quarter of the usual chunk, since the tables are several times its size.
         size = max(64, chunk_steps(model.feeder) // 256 * 64)
-        done = 0
-        progress("estimating", done, len(given))
+        progress("estimating", 0, len(given))
         for estimate in model.chunks(given, size):
             for table, append in appends.items():
                 append(TABLES[table](estimate))
-            tally.add(estimate)
+            run.add(estimate)
             if history:
                 history.add(estimate)
-            done += len(estimate.time)
-            progress("estimating", done, len(given))
-        summary = tally.summary(model.kind)
-        if history and page:
+            progress("estimating", run.done, len(given))
+
+        summary = run.summary(model.kind)
+        if "events" in tables:
+            files.write_whole(whole_table(run.tally, "events"), partial[tables["events"]], tables["events"])
+        if "assets" in tables or geojson:
+            assets = whole_table(run.tally, "assets", _meter_names(model.feeder, sensors, layout))
+        if "assets" in tables:
+            files.write_whole(assets, partial[tables["assets"]], tables["assets"])
+        if geojson:
+            partial[geojson].write_text(feature_collection(assets, run.tally.feeder, crs), encoding="utf-8")
+        if history and report:
             from pydsse.outputs.reports import estimates
 
-            page.write_text(estimates.page(history, summary), encoding="utf-8")
+            partial[report].write_text(estimates.page(history, summary), encoding="utf-8")
     return summary
+
+
+def _meter_names(feeder: Feeder, sensors: Source | None, layout: Layout | None) -> dict[str, str]:
+    """The users' own, by channel or by place."""
+    layout, names = layout or DEFAULT_LAYOUT, defaultdict(list)
+    with warnings.catch_warnings(
+        action="ignore", category=PydsseWarning
+    ):  # they were given with the readings
+        listed = NO_SENSORS if sensors is None else read_sensor_file(sensors, feeder, layout)
+    for meter, row in namer_of(feeder, listed, layout, None).meters.items():
+        names[row.channel or row.place].append(meter)
+    return {place: "; ".join(meters) for place, meters in names.items()}
 
 
 def _inputs(

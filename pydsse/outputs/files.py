@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
@@ -49,6 +50,20 @@ def appending(path: Path, name: staging.PathLike) -> AbstractContextManager[Appe
     """Writes to `path` in the format that `name` ends in."""
     ending = Path(name).suffix.lower()
     return _parquet(path) if ending in _PARQUET else _csv(path, "gzip" if ending == ".gz" else None)
+
+
+def write_whole(table: pd.DataFrame, path: Path, name: staging.PathLike) -> None:
+    """Writes to `path` in the format that `name` ends in."""
+    ending = Path(name).suffix.lower()
+    if ending in _PARQUET:
+        table.to_parquet(path, index=False)
+        return
+    texts = table.select_dtypes(["object", "string"]).map(as_text, na_action="ignore")
+    stamps = table.select_dtypes(["datetime", "datetimetz"]).map(
+        lambda time: time.isoformat(" "), na_action="ignore"
+    )
+    compression = {"method": "gzip", "filename": ""} if ending == ".gz" else None
+    table.assign(**texts, **stamps).to_csv(path, index=False, compression=compression, lineterminator="\n")
 
 
 @contextmanager

@@ -1,205 +1,203 @@
-"""What a run of estimates comes to, gathered chunk by chunk."""
+"""A tally as plain values. docs/results.md lists the keys."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pydsse.calibration.symptoms import Symptoms
-from pydsse.estimator.interface import FAILED, STATUSES, Estimate
-from pydsse.metering.readings import Readings
-from pydsse.outputs.voltage_limits import Limits, Points
+from pydsse.estimator.interface import STATUSES
+from pydsse.outputs.assets import Columns, customer_columns, element_columns
+from pydsse.outputs.excursions import AT_RISK, Excursions, Record
+from pydsse.outputs.tally import LISTED, Meters, Tally
 
-Summary = dict[str, Any]  # plain values; docs/results.md lists the keys
-LISTED = 100  # nodes, meters or steps in a summary's lists
-AT_RISK = 0.05  # the probability from which a node inside the limits is named
+Summary = dict[str, Any]
+RANKED = 10  # are listed even if all is well with them
 # Below these, a sound meter is flagged by chance.
 SUSPECT_SHARE = 0.01
 SUSPECT_SIGMAS = 6
-_A = np.exp(2j * np.pi / 3)
+_MEDIUM_VOLTAGE = 36_000  # between phases, the highest of a distribution network
 
 
-class _RunningMinimum:
-    """Each column's least value so far, and its step."""
+def summarise(tally: Tally, model: str) -> Summary:
+    """`model` is the estimator's kind."""
+    state, calendar = tally.state, tally.state.calendar
+    steps = int(calendar.statuses.sum())
+    start, end = _times(tally, [calendar.first, calendar.recent[-1]])
+    return {
+        "feeder": tally.feeder.name,
+        "model": model,
+        "steps": steps,
+        "start": start,
+        "end": end,
+        "nodes": len(tally.feeder.nodes),
+        "channels": len(state.meters.names),
+        "missing": float(1 - state.meters.present.sum() / max(steps * len(state.meters.names), 1)),
+        "voltage_metered": state.meters.has_voltages,
+        "statuses": dict(zip(STATUSES, calendar.statuses.tolist(), strict=True)),
+        "failed_times": _times(tally, calendar.failed),
+        "limits": [tally.limits.low, tally.limits.high],
+        **_customers(tally),
+        **_events(tally),
+        **_nodes(tally),
+        "unbalance": _extreme(tally, state.unbalance, -1, "ratio", bus=tally.three_phase_buses),
+        **_flows(tally),
+        **_suspects(state.meters),
+    }
 
-    def __init__(self, columns: int) -> None:
-        self.value = np.full(columns, np.inf)
-        self.step = np.zeros(columns, int)
 
-    def add(self, values: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the rows and columns of the new records."""
-        columns = np.flatnonzero(np.fmin.reduce(values, axis=0) < self.value)
-        rows = np.nanargmin(values[:, columns], axis=0)
-        self.value[columns] = values[rows, columns]
-        self.step[columns] = steps[rows]
-        return rows, columns
+def _times(tally: Tally, microseconds: Any) -> list[str]:
+    return [time.isoformat(" ") for time in tally.stamps(microseconds)]
 
 
-class Tally:
-    def __init__(self, readings: Readings, limits: Limits) -> None:
-        self.readings = readings
-        self.limits = limits
-        self.feeder = readings.sensors.channels.feeder
-        self.points = Points(self.feeder)
-        count = len(self.points.names)
-        self.code = np.zeros(len(readings), np.int8)
-        self._done = 0
-        self._symptoms = Symptoms(readings)
-        self._lowest = _RunningMinimum(count)
-        self._highest = _RunningMinimum(count)
-        self._least_z = _RunningMinimum(count)
-        self._far_z = np.full(count, np.inf)
-        self._outside = np.zeros(count, int)
-        self._steps_outside = 0
-        self._flagged: np.ndarray | None = None
-        self._worst_sigmas = np.zeros(len(readings.sensors.channels))
-        self._channel = pd.Index(readings.sensors.channels.names)
+def plain(value: Any, before_time: str = " ") -> Any:
+    """A table's cell as JSON can hold it."""
+    if pd.isna(value):
+        return None
+    if isinstance(value, pd.Timestamp):
+        return value.isoformat(before_time)
+    return value.item() if isinstance(value, np.generic) else value
 
-        three_phase = np.append(self.feeder.phase_nodes, False)[self.feeder.bus_phases].all(axis=1)
-        self._buses = [self.feeder.buses.names[bus] for bus in np.flatnonzero(three_phase)]
-        self._phases = self.feeder.bus_phases[three_phase].T
-        self._unbalance = _RunningMinimum(len(self._buses))
 
-    def add(self, estimate: Estimate) -> None:
-        steps = np.arange(self._done, self._done + len(estimate.time))
-        self.code[steps] = estimate.code
-        self._symptoms.add(estimate)
-        self._done = steps[-1] + 1
-        per_unit = self.points.per_unit(estimate.voltages)
-        sigma = self.points.sigma(estimate)
-        margin = self.limits.margin(per_unit)
-        self._lowest.add(per_unit, steps)
-        self._highest.add(-per_unit, steps)
-        outside = margin < 0
-        self._outside += outside.sum(axis=0)
-        self._steps_outside += int(outside.any(axis=1).sum())
-        if sigma is not None:
-            sigma = np.maximum(sigma, 1e-12, out=sigma)
-            rows, columns = self._least_z.add(margin / sigma, steps)
-            width = self.limits.high - self.limits.low
-            self._far_z[columns] = (width - margin[rows, columns]) / sigma[rows, columns]
+def _rows(columns: Columns, chosen: np.ndarray) -> list[Summary]:
+    cells = [map(plain, column[chosen[:LISTED]]) for column in columns.values()]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*cells, strict=True)]
 
-        a, b, c = (estimate.voltages[:, nodes] for nodes in self._phases)
-        positive_sequence = np.abs(a + _A * b + _A**2 * c)
-        negative_sequence = np.abs(a + _A**2 * b + _A * c)
-        # A bus that is wired in the other rotation has them swapped.
-        smaller = np.minimum(positive_sequence, negative_sequence)
-        larger = np.maximum(positive_sequence, negative_sequence)
-        self._unbalance.add(-smaller / np.maximum(larger, 1e-9), steps)
 
-        if estimate.suspects is not None:
-            channel = self.channel_of(estimate.suspects)
-            flagged = np.bincount(channel, minlength=len(self._channel))
-            self._flagged = flagged if self._flagged is None else self._flagged + flagged
-            np.fmax.at(self._worst_sigmas, channel, np.abs(estimate.suspects["sigmas"].to_numpy(float)))
+def _extreme(tally: Tally, record: Record, sign: int, figure: str, **places: Sequence[str]) -> Summary | None:
+    """The least of a record's columns, or with a sign of −1 the greatest."""
+    if np.isnan(record.value).all():
+        return None
+    k = int(np.nanargmin(sign * record.value))
+    named = {place: names[k] for place, names in places.items()}
+    return named | {figure: float(record.value[k]), "time": _times(tally, [record.time[k]])[0]}
 
-    def channel_of(self, suspects: pd.DataFrame) -> np.ndarray:
-        return self._channel.get_indexer(suspects["channel"])
 
-    @property
-    def lowest(self) -> np.ndarray:
-        return self._lowest.value
+def _expected(found: Excursions) -> int | None:
+    """How many were truly outside, by the sum of their probabilities."""
+    return None if np.isnan(found.probability).all() else round(np.nansum(found.probability))
 
-    @property
-    def highest(self) -> np.ndarray:
-        return -self._highest.value
 
-    @property
-    def worst(self) -> np.ndarray:
-        """Each point's voltage when it was farthest outside the limits, or nearest to one."""
-        return np.where(self.is_low, self.lowest, self.highest)
+def _ranking(columns: Columns, order: np.ndarray) -> Summary:
+    outside = np.asarray(columns["steps_outside"])[order] > 0
+    at_risk = ~outside & (np.asarray(columns["probability"])[order] >= AT_RISK)
+    listed = outside | at_risk | (np.arange(len(order)) < RANKED)
+    return {
+        "count": len(order),
+        "outside": int(outside.sum()),
+        "at_risk": int(at_risk.sum()),
+        "ranking": _rows(columns, order[listed]),
+    }
 
-    @property
-    def is_low(self) -> np.ndarray:
-        return self.lowest - self.limits.low <= self.limits.high - self.highest
 
-    def summary(self, model: str) -> Summary:
-        channels = self.readings.sensors.channels
-        present = (~np.isnan(self.readings.values)).sum(axis=0)
-        failed = np.flatnonzero(self.code == FAILED)
-        return {
-            "feeder": self.feeder.name,
-            "model": model,
-            "steps": len(self.code),
-            "start": self._time(0),
-            "end": self._time(-1),
-            "nodes": len(self.feeder.nodes),
-            "channels": len(channels),
-            "missing": float(1 - present.sum() / self.readings.values.size),
-            "voltage_metered": bool(present[channels.of("v", "vre", "vim")].any()),
-            "model_warning": self._symptoms.warning(),
-            "statuses": dict(
-                zip(STATUSES, np.bincount(self.code, minlength=len(STATUSES)).tolist(), strict=True)
-            ),
-            "failed_times": [self._time(step) for step in failed[:LISTED].tolist()],
-            "limits": [self.limits.low, self.limits.high],
-            "lowest": self._record(self._lowest, self.points.names, "node", "v_pu"),
-            "highest": self._record(self._highest, self.points.names, "node", "v_pu"),
-            "unbalance": self._record(self._unbalance, self._buses, "bus", "ratio"),
-            **self._violations(),
-            **self._suspects(present),
-        }
+def _customers(tally: Tally) -> Summary:
+    customers, found = tally.customers, tally.state.customers
+    columns, order = customer_columns(tally)
+    places = {"customer": np.array(customers.names, object)[customers.owner], "node": customers.points.names}
+    standard = None
+    if tally.verdicts:
+        counts, severity = tally.verdicts.verdict(customers)
+        failing = order[np.argsort(-severity[order], kind="stable")][: np.count_nonzero(severity)]
+        standard = {"name": tally.standard, **counts, "ranking": _rows(columns, failing)}
+    return {
+        "customers": {
+            "lowest": _extreme(tally, found.lowest, 1, "v_pu", **places),
+            "highest": _extreme(tally, found.highest, -1, "v_pu", **places),
+            "steps_outside": found.steps_with_any,
+            "expected_outside": _expected(found.by_owner(customers.owner)),
+            "without_supply": int(np.count_nonzero(tally.state.hours_without_supply)),
+            **_ranking(columns, order),
+        },
+        "standard": standard,
+    }
 
-    def _time(self, step: int) -> str:
-        return self.readings.time[step].isoformat(" ")
 
-    def _record(
-        self, least: _RunningMinimum, names: Sequence[str], place: str, figure: str
-    ) -> Summary | None:
-        if not np.isfinite(least.value).any():
-            return None
-        k = int(least.value.argmin())
-        return {place: names[k], figure: abs(float(least.value[k])), "time": self._time(int(least.step[k]))}
+def event_columns(tally: Tally) -> Columns:
+    """The events table."""
+    events = tally.state.events.events
+    types = {
+        "kind": object,
+        "element": object,
+        "probability": float,
+        "likeliest": object,
+        "customers": int,
+        "kwh_not_supplied": float,
+    }
+    return {
+        **{name: tally.stamps([getattr(each, name) for each in events]) for name in ("start", "end")},
+        **{name: np.array([getattr(each, name) for each in events], kind) for name, kind in types.items()},
+    }
 
-    def _violations(self) -> Summary:
-        worst = self.worst
-        step = np.where(self.is_low, self._lowest.step, self._highest.step)
-        tails = zip(self._least_z.value.tolist(), self._far_z.tolist(), strict=True)
-        probability = np.array(
-            [(math.erfc(near / 2**0.5) + math.erfc(far / 2**0.5)) / 2 for near, far in tails]
-        )
-        outside = np.flatnonzero(self._outside)
-        at_risk = np.flatnonzero((probability >= AT_RISK) & (self._outside == 0))
 
-        def listed(points: np.ndarray, rank: np.ndarray) -> list[Summary]:
-            return [
-                {
-                    "node": self.points.names[k],
-                    "v_pu": float(worst[k]),
-                    "time": self._time(int(step[k])),
-                    "steps": int(self._outside[k]),
-                    "probability": float(probability[k]) if np.isfinite(self._least_z.value[k]) else None,
-                }
-                for k in points[np.argsort(rank[points], kind="stable")[:LISTED].tolist()]
-            ]
+def _events(tally: Tally) -> Summary:
+    if not tally.state.events.is_inferred:
+        return {"event_count": None, "kwh_not_supplied": None, "events": []}
+    columns = event_columns(tally)
+    kwh = np.asarray(columns["kwh_not_supplied"])
+    gravest = np.sort(np.lexsort((-np.arange(len(kwh)), -kwh))[:LISTED])
+    return {"event_count": len(kwh), "kwh_not_supplied": float(kwh.sum()), "events": _rows(columns, gravest)}
 
-        return {
-            "nodes_outside": len(outside),
-            "steps_outside": self._steps_outside,
-            "violations": listed(outside, self.limits.margin(worst)),
-            "nodes_at_risk": len(at_risk),
-            "at_risk": listed(at_risk, -probability),
-        }
 
-    def _suspects(self, present: np.ndarray) -> Summary:
-        if self._flagged is None:
-            return {"suspect_readings": None, "suspect_channels": None, "suspects": []}
-        share = self._flagged / np.maximum(present, 1)
-        stands_out = ((share >= SUSPECT_SHARE) & (self._flagged > 1)) | (self._worst_sigmas >= SUSPECT_SIGMAS)
-        order = np.lexsort((-self._worst_sigmas, -share))
-        ranked = order[stands_out[order]][:LISTED]
-        return {
-            "suspect_readings": int(self._flagged.sum()),
-            "suspect_channels": int(stands_out.sum()),
-            "suspects": [
-                {
-                    "channel": self._channel[k],
-                    "readings": int(self._flagged[k]),
-                    "share": float(share[k]),
-                    "sigmas": float(min(self._worst_sigmas[k], 1e12)),
-                }
-                for k in ranked
-            ],
-        }
+def _nodes(tally: Tally) -> Summary:
+    found, points, worst = tally.state.nodes, tally.points, tally.worst
+    columns: Columns = {
+        "node": np.array(points.names, object),
+        "v_pu": worst,
+        "time": tally.stamps(np.where(tally.is_low, found.lowest.time, found.highest.time)),
+        "steps": found.steps,
+        "probability": found.probability,
+    }
+    is_transmission = 3**0.5 * tally.feeder.base_volts[points.node] > _MEDIUM_VOLTAGE
+
+    def listed(mask: np.ndarray, rank: np.ndarray) -> list[Summary]:
+        order = np.lexsort((rank, is_transmission))
+        return _rows(columns, order[mask[order]])
+
+    return {
+        "lowest": _extreme(tally, found.lowest, 1, "v_pu", node=points.names),
+        "highest": _extreme(tally, found.highest, -1, "v_pu", node=points.names),
+        "nodes_outside": int(np.count_nonzero(found.steps)),
+        "steps_outside": found.steps_with_any,
+        "nodes_expected_outside": _expected(found),
+        "violations": listed(found.steps > 0, tally.limits.margin(worst)),
+        "nodes_at_risk": int(found.at_risk.sum()),
+        "at_risk": listed(found.at_risk, -found.probability),
+    }
+
+
+def _flows(tally: Tally) -> Summary:
+    if not tally.state.has_flows:
+        return dict.fromkeys(("transformers", "lines", "energy"))
+    balance, (columns, order) = tally.state.balance, element_columns(tally)
+    is_line, names = tally.loading.is_line[order], np.array(tally.feeder.elements.names, object)
+    lossiest = np.argsort(-balance.lost, kind="stable")[:RANKED]
+    return {
+        "transformers": _ranking(columns, order[~is_line]),
+        "lines": _ranking(columns, order[is_line]),
+        "energy": {
+            **balance.summary(),
+            "line_loss_kwh": float(balance.lost[tally.loading.element[tally.loading.is_line]].sum()),
+            "transformer_loss_kwh": float(balance.lost[tally.loading.element[~tally.loading.is_line]].sum()),
+            "losses": _rows({"name": names, "loss_kwh": balance.lost}, lossiest),
+            "peak": _extreme(tally, balance.peak, -1, "kw"),
+        },
+    }
+
+
+def _suspects(meters: Meters) -> Summary:
+    if not meters.are_checked:
+        return {"suspect_readings": None, "suspect_channels": None, "suspects": []}
+    share = meters.flagged / np.maximum(meters.present, 1)
+    stands_out = ((share >= SUSPECT_SHARE) & (meters.flagged > 1)) | (meters.worst_sigmas >= SUSPECT_SIGMAS)
+    order = np.lexsort((-meters.worst_sigmas, -share))
+    columns: Columns = {
+        "channel": np.array(meters.names, object),
+        "readings": meters.flagged,
+        "share": share,
+        "sigmas": np.minimum(meters.worst_sigmas, 1e12),
+    }
+    return {
+        "suspect_readings": int(meters.flagged.sum()),
+        "suspect_channels": int(stands_out.sum()),
+        "suspects": _rows(columns, order[stands_out[order]]),
+    }

@@ -1,4 +1,4 @@
-"""The voltages that limits apply to: phases to ground, or line to line where a system has no ground."""
+"""The voltages that limits apply to, at the nodes and at the customers."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ import numpy as np
 from pydsse.errors import InputError
 from pydsse.estimator.interface import Estimate
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import GROUND
+from pydsse.grid.supply import Spans
 
 
 @dataclass(frozen=True)
@@ -28,35 +30,60 @@ class Limits:
 
 
 class Points:
-    """Named like the places of v: channels. Neutrals and dead nodes are left out."""
+    """Some spans of Feeder.supply, by default the nodes'. They are named like the places of v: channels."""
 
-    def __init__(self, feeder: Feeder) -> None:
-        self._grounded = np.flatnonzero(feeder.phase_nodes & ~feeder.floating)
-        self._pairs = feeder.floating_pairs
-        self.node = np.concatenate([self._grounded, self._pairs[:, 0]])
-        # Each point's phase number, and that of its second node or else 0.
-        second = np.pad(feeder.phase[self._pairs[:, 1]], (len(self._grounded), 0))
-        self.phases = np.column_stack([feeder.phase[self.node], second])
+    def __init__(self, feeder: Feeder, spans: Spans | None = None) -> None:
+        spans = spans or feeder.supply.nodes
+        self.node, other = spans.ends.T
         self.bus = feeder.buses.of_node[self.node]
-        self.base_volts = feeder.base_volts[self.node]
-        self.base_volts[len(self._grounded) :] *= 3**0.5
-        self.names = (
-            *(feeder.nodes[k] for k in self._grounded),
-            *(f"{feeder.nodes[a]}.{feeder.phase[b]}" for a, b in self._pairs),
+        self.base_volts = spans.nominal
+        self.names = tuple(
+            feeder.nodes[a] if b == GROUND else f"{feeder.nodes[a]}.{feeder.phase[b]}"
+            for a, b in spans.ends.tolist()
         )
+        # Each point's phase number, and that of its second node if that is a phase, or else 0.
+        second = np.append(feeder.phase * feeder.phase_nodes, 0)[other]
+        self.phases = np.column_stack([feeder.phase[self.node], second])
+        self._between = np.flatnonzero(other != GROUND)
+        self._other = other[self._between]
+        self._to_phase = np.flatnonzero(second[self._between])
+        key = [len(feeder.nodes), 1]
+        self._pair = np.searchsorted(feeder.supply.pairs.ends @ key, spans.ends[self._between] @ key)
+        self._is_every_node = np.array_equal(self.node, np.arange(len(feeder.nodes)))
 
     def per_unit(self, voltages: np.ndarray) -> np.ndarray:
-        """From (steps, nodes) complex volts to (steps, points)."""
-        across = voltages[:, self._pairs[:, 0]] - voltages[:, self._pairs[:, 1]]
-        return self._joined(np.abs(voltages), np.abs(across))
+        """From (steps, nodes) complex volts to (steps, points). It is NaN at a dead phase, which is an outage."""
+        phasors = voltages if self._is_every_node else voltages.take(self.node, axis=1)
+        volts = np.abs(phasors)
+        dead = None if volts.all() else volts == 0
+        if len(self._between):
+            other = voltages.take(self._other, axis=1)
+            volts[:, self._between] = np.abs(phasors.take(self._between, axis=1) - other)
+            rows, columns = np.nonzero(other.take(self._to_phase, axis=1) == 0)
+            volts[rows, self._between[self._to_phase[columns]]] = np.nan
+        if dead is not None:
+            volts[dead] = np.nan
+        volts *= 1 / self.base_volts
+        return volts
+
+    def of(self, estimate: Estimate) -> np.ndarray:
+        return self.per_unit(estimate.voltages)
 
     def sigma(self, estimate: Estimate) -> np.ndarray | None:
         """(steps, points) per unit, if the estimator gives it."""
-        if estimate.v_sigma is None:
+        if estimate.v_sigma is None or estimate.pair_sigma is None:
             return None
-        unknown = np.full((len(estimate.time), len(self._pairs)), np.nan)
-        return self._joined(estimate.v_sigma, unknown if estimate.v_ll_sigma is None else estimate.v_ll_sigma)
+        volts = estimate.v_sigma.take(self.node, axis=1)
+        volts[:, self._between] = estimate.pair_sigma.take(self._pair, axis=1)
+        volts *= 1 / self.base_volts
+        return volts
 
-    def _joined(self, by_node: np.ndarray, by_pair: np.ndarray) -> np.ndarray:
-        volts = by_node if len(self._grounded) == by_node.shape[1] else by_node[:, self._grounded]
-        return (np.hstack([volts, by_pair]) if len(self._pairs) else volts) / self.base_volts
+
+class Customers:
+    """The loads. Each has the `points` at its terminals, unless the script gives it no supply."""
+
+    def __init__(self, feeder: Feeder) -> None:
+        self.device = np.flatnonzero(feeder.loads)
+        self.names = tuple(feeder.devices[k] for k in self.device.tolist())
+        self.points = Points(feeder, feeder.supply.customers)
+        self.owner = np.searchsorted(self.device, feeder.supply.device)  # by point

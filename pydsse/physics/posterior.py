@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import SwitchedMatrix
 from pydsse.physics.native import extension, sparse_table, threads
 from pydsse.physics.solver import Solver
 
@@ -80,12 +81,12 @@ class Posterior:
     probe: np.ndarray
     probe_response: np.ndarray
     probe_own_variance: np.ndarray
-    probe_variance: np.ndarray
     expected_variance: np.ndarray
     score: np.ndarray  # (steps, devices + SOURCE_VARIABLES, 5)
     v_variance: np.ndarray
     angle_variance: np.ndarray
     power_variance: np.ndarray
+    modulus_variance: np.ndarray
 
     @property
     def converged(self) -> np.ndarray:
@@ -119,7 +120,8 @@ class NetworkReading:
 class Conditioner:
     """`circuit` is a feeder whose first `nodes` nodes are followed by `free` variables, then by metered currents.
 
-    The first `responses` of the `probes` also give their phasors, and those phasors' derivatives by z.
+    The `probes` give their phasors, and those phasors' derivatives by z. Each row of `moduli` takes the unknowns to a
+    phasor whose modulus gets a variance.
     """
 
     def __init__(
@@ -132,7 +134,7 @@ class Conditioner:
         readings: Sequence[NetworkReading],
         device_readings: np.ndarray,
         probes: Sequence[NetworkReading],
-        responses: int,
+        moduli: SwitchedMatrix,
         variable_of_control: np.ndarray,
     ) -> None:
         def table(listed: Sequence[NetworkReading]) -> np.ndarray:
@@ -148,8 +150,8 @@ class Conditioner:
             unknowns=np.array([k for each in (*readings, *probes) for k in each.unknowns], np.int64),
             device_readings=device_readings,
             variable_of_control=variable_of_control,
+            moduli=sparse_table(moduli, circuit.state),
         )
-        self._responses = responses
         channels, devices = len(readings) + len(device_readings), len(circuit.devices)
         self._by_step: dict[str, tuple[type, tuple[int, ...]]] = {  # −1 stands for the rank
             **dict.fromkeys(("change", "misfit", "count", "surprise", "log_determinant"), (float, ())),
@@ -160,13 +162,13 @@ class Conditioner:
             "voltages": (complex, (nodes,)),
             "free": (complex, (free,)),
             "information": (float, (-1, -1)),
-            "probe": (complex, (responses,)),
-            "probe_response": (complex, (responses, -1)),
+            "probe": (complex, (len(probes),)),
+            "probe_response": (complex, (len(probes), -1)),
+            "modulus_variance": (float, moduli.shape[:1]),
         }
         self._steps_last = {
             **dict.fromkeys(("expected", "noise_variance", "expected_variance"), (channels,)),
-            "probe_own_variance": (responses,),
-            "probe_variance": (len(probes),),
+            "probe_own_variance": (len(probes),),
             "score": (5, devices + SOURCE_VARIABLES),
         }
 
@@ -205,7 +207,6 @@ class Conditioner:
             rank=rank,
             device_rank=prior.factors.shape[1],
             first_held=rank - prior.held,
-            response_count=self._responses,
             tolerance=prior.tolerance,
             max_iterations=MAX_ITERATIONS,
             mirrored_limit=prior.mirrored_limit,

@@ -20,7 +20,7 @@ def page(history: History, summary: Summary) -> str:
     if summary["lowest"]:
         tree = Tree(tally.feeder)
         basis = ""
-        if len(tally.feeder.floating_pairs):
+        if tally.feeder.floating.any():
             basis += "Line to line where a system has no ground. "
         if not summary["voltage_metered"]:
             basis += "No voltage is metered, so the level rests on the model's source."
@@ -30,7 +30,7 @@ def page(history: History, summary: Summary) -> str:
             else "for which a network gives no error band"
         )
         sections += [
-            Section("Along the feeder", basis, [bus_map(tally, tree), voltage_profile(history, tree)]),
+            Section("Along the feeder", basis, [bus_map(history, tree), voltage_profile(history, tree)]),
             Section(
                 "The worst nodes over time", f"The estimate, {band}.{spans}", worst_nodes(history), tables
             ),

@@ -7,7 +7,6 @@ from pydsse.outputs import summary_text
 from pydsse.outputs.reports.geometry import Tree, segments
 from pydsse.outputs.reports.history import History
 from pydsse.outputs.reports.page import ALARM, COLOURS, GREY, INK, Chart, figure, literal
-from pydsse.outputs.summary import Tally
 from pydsse.outputs.voltage_limits import Limits
 
 _LABELLED_BUSES = 25
@@ -15,7 +14,8 @@ _MARKED_POINTS = 1000
 _HOVER = "%{text}<br>%{y:.4f} pu<extra></extra>"
 
 
-def bus_map(tally: Tally, tree: Tree) -> Chart:
+def bus_map(history: History, tree: Tree) -> Chart:
+    tally = history.tally
     buses = tally.feeder.buses
     points = tally.points
     limits = tally.limits
@@ -28,7 +28,7 @@ def bus_map(tally: Tally, tree: Tree) -> Chart:
     worst = np.where(limits.margin(lowest) <= limits.margin(highest), lowest, highest)
     shown = np.flatnonzero(np.isfinite(worst))
     shown = shown[np.argsort(-limits.margin(worst[shown]))]  # the worst on top
-    nodes = tally.readings.sensors.channels.node
+    nodes = history.readings.sensors.channels.node
     metered = np.unique(buses.of_node[nodes[nodes >= 0]])
     source = buses.of_node[tally.feeder.source_nodes[:1]]
     size = float(np.clip(130 / len(buses.names) ** 0.5, 4, 13))
@@ -149,7 +149,7 @@ def voltage_profile(history: History, tree: Tree) -> Chart:
             ),
         ]
     made = figure(traces, "distance from the source [km]", "pu", 440, legend_itemsizing="constant")
-    when = summary_text.when(tally.readings.time[history.worst_step].isoformat(" "))
+    when = summary_text.when(history.readings.time[history.worst_step].isoformat(" "))
     return Chart(
         f"Voltage against distance at the worst step, {when}", with_limits(made, tally.limits, per_unit)
     )

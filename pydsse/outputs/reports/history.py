@@ -1,9 +1,10 @@
 """A run of estimates, reduced to as much as a page can show."""
 
 import numpy as np
+import pandas as pd
 
 from pydsse.estimator.interface import Estimate
-from pydsse.outputs.summary import Tally
+from pydsse.outputs.run import Run
 
 _MOST_SPANS = 1000
 _MOST_VALUES = 3_000_000
@@ -12,11 +13,13 @@ _MOST_VALUES = 3_000_000
 class History:
     """Divides the steps into spans, and keeps each span's extremes as (spans, points) or (spans, channels)."""
 
-    def __init__(self, tally: Tally) -> None:
-        self.tally = tally
-        steps = len(tally.readings)
+    def __init__(self, run: Run) -> None:
+        self.tally = tally = run.tally
+        self.readings = run.readings
+        self.code = np.zeros(len(run.readings), np.int8)
+        steps = len(self.readings)
         points = len(tally.points.names)
-        channels = len(tally.readings.sensors.channels)
+        channels = len(self.readings.sensors.channels)
         self.steps_a_span = -(-steps // int(np.clip(_MOST_VALUES // max(points, channels), 50, _MOST_SPANS)))
         self.starts = np.arange(0, steps, self.steps_a_span)
         self.lowest, self.highest, self.sigma = np.full((3, len(self.starts), points), np.nan, np.float32)
@@ -30,6 +33,7 @@ class History:
         tally = self.tally
         first = self._done
         self._done += len(estimate.time)
+        self.code[first : self._done] = estimate.code
         spans, rows = np.unique(np.arange(first, self._done) // self.steps_a_span, return_index=True)
         per_unit = tally.points.per_unit(estimate.voltages)
         sigma = tally.points.sigma(estimate)
@@ -41,11 +45,18 @@ class History:
             if values is not None:
                 kept[spans] = extreme(kept[spans], extreme.reduceat(values, rows))
         self.missing[spans] += np.add.reduceat(
-            np.isnan(tally.readings.values[first : self._done]), rows, dtype=np.int32
+            np.isnan(self.readings.values[first : self._done]), rows, dtype=np.int32
         )
         if estimate.suspects is not None:
             span = (first + estimate.time.get_indexer(estimate.suspects["time"])) // self.steps_a_span
-            np.add.at(self.suspects, (span, tally.channel_of(estimate.suspects)), 1)
+            np.add.at(
+                self.suspects,
+                (
+                    span,
+                    pd.Index(self.readings.sensors.channels.names).get_indexer(estimate.suspects["channel"]),
+                ),
+                1,
+            )
         margin = np.fmin.reduce(tally.limits.margin(per_unit), axis=1, initial=np.inf)
         if margin[row := int(margin.argmin())] < self._worst_margin:
             self._worst_margin = margin[row]

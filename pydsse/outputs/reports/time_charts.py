@@ -17,16 +17,14 @@ _WORST_CHANNELS = 20
 
 def _span_times(history: History) -> np.ndarray:
     """Each span's start, as local time."""
-    return np.datetime_as_string(
-        history.tally.readings.time[history.starts].tz_localize(None).to_numpy(), "s"
-    )
+    return np.datetime_as_string(history.readings.time[history.starts].tz_localize(None).to_numpy(), "s")
 
 
 def worst_nodes(history: History) -> list[Chart]:
     """The two worst buses, the worst at each limit, and the worst that has a voltmeter."""
     tally = history.tally
     points = history.tally.points
-    column = {name: k for k, name in enumerate(tally.readings.sensors.channels.names)}
+    column = {name: k for k, name in enumerate(history.readings.sensors.channels.names)}
 
     def columns(point: int) -> list[int]:
         for quantities in (("v",), ("vre", "vim")):
@@ -69,7 +67,7 @@ def _over_time(history: History, point: int, is_low: bool, columns: list[int]) -
             go.Scatter(y=shown[2], name="95% band", fill="tonexty", fillcolor="rgba(0,114,178,0.25)", **edge),
         ]
     if columns:
-        read = np.linalg.norm(tally.readings.values[:, columns], axis=1) / tally.points.base_volts[point]
+        read = np.linalg.norm(history.readings.values[:, columns], axis=1) / tally.points.base_volts[point]
         read = (np.fmin if is_low else np.fmax).reduceat(read, history.starts).astype(np.float32)
         shown.append(np.clip(read, line - 0.02, line + 0.02))  # a gross error must not flatten the chart
         traces.append(
@@ -95,7 +93,7 @@ def _over_time(history: History, point: int, is_low: bool, columns: list[int]) -
 
 
 def gaps_over_time(history: History) -> Chart:
-    code = history.tally.code
+    code = history.code
     time = _span_times(history)
     readings = np.diff(history.starts, append=len(code)) * history.missing.shape[1]
     mode = "lines" if len(time) > 1 else "markers"
@@ -125,7 +123,7 @@ def gaps_over_time(history: History) -> Chart:
 
 
 def worst_channels(history: History) -> list[Chart]:
-    names = history.tally.readings.sensors.channels.names
+    names = history.readings.sensors.channels.names
     time = _span_times(history)
     flagged = history.suspects.sum(axis=0)
     missing = history.missing.sum(axis=0)
@@ -137,7 +135,7 @@ def worst_channels(history: History) -> list[Chart]:
     if not chosen:
         return []
     labels = np.array([literal(names[k]) for k in chosen])
-    steps = np.diff(history.starts, append=len(history.tally.code))
+    steps = np.diff(history.starts, append=len(history.code))
     span, row = np.nonzero(history.suspects[:, chosen])
     traces = [
         go.Heatmap(
