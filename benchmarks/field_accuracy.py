@@ -1,5 +1,6 @@
 """SCADA at the head and smart meters at the customers, on simulated field cases; and a laboratory's real meters."""
 
+import argparse
 import os
 import subprocess
 import sys
@@ -115,11 +116,15 @@ def laboratory_rows(folder: Path) -> Iterator[list[str]]:
         ]
 
 
-def main() -> None:
-    arguments, public = parser(__doc__, "field"), os.environ.get("PYDSSE_PUBLIC_DATA")
+def public_parser(description: str | None, folder: str) -> argparse.ArgumentParser:
+    arguments, public = parser(description, folder), os.environ.get("PYDSSE_PUBLIC_DATA")
     arguments.add_argument("--feeders", nargs="+", choices=FEEDERS, default=list(FEEDERS))
     arguments.add_argument("--public-data", type=Path, default=public, required=not public)
-    given = arguments.parse_args()
+    return arguments
+
+
+def main() -> None:
+    given = public_parser(__doc__, "field").parse_args()
     study = Study(given.out, given.seed, "cpu")
     study.folder.mkdir(parents=True, exist_ok=True)
     study.table(

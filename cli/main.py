@@ -10,7 +10,7 @@ import typer
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 
-from . import bench, demo, estimate, evaluate, fleet, generate, inspect, train, validate, watch
+from . import bench, demo, estimate, evaluate, fleet, generate, inspect, place, train, validate, watch
 from .output import say
 
 _INTERRUPTED = 130
@@ -24,6 +24,7 @@ for command in (
     evaluate.evaluate,
     estimate.estimate,
     validate.validate,
+    place.place,
     watch.watch,
     fleet.fleet,
     bench.bench,

@@ -1,3 +1,4 @@
+from .calibration.placement import place as place
 from .calibration.validation import validate as validate
 from .errors import ConvergenceError as ConvergenceError
 from .errors import InputError as InputError

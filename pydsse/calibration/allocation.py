@@ -6,6 +6,9 @@ import scipy.sparse
 from pydsse.estimator.interface import chunk_steps
 from pydsse.estimator.prior import supply_limit
 from pydsse.estimator.relays import Relay
+from pydsse.grid.controls import Pairs, Regulator
+from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import GROUND
 from pydsse.metering.channels import Channels
 from pydsse.metering.last_reports import last_known_state
 from pydsse.metering.measure import Snapshots, measure
@@ -51,7 +54,7 @@ class Allocation:
         bound = np.maximum(limit, np.abs(power.view(float)))
         flows, head = channels[self._flows], channels[self._head]
         for _ in range(ROUNDS):
-            found = self._solved(power, source, state)
+            found = solved(self._solver, power, source, state)
             change = self._shared_out(values[:, self._flows] - measure(flows, found), weight)
             power = (power.view(float) + change).clip(-bound, bound).view(complex)
             ratio = values[:, self._head] / measure(head, found)
@@ -59,11 +62,7 @@ class Allocation:
             scale = np.where(heard, ratio - 1, 0).sum(axis=1) / np.maximum(heard.sum(axis=1), 1) + 1
             source = source * scale
             state = self._regulated(found.voltages * scale[:, None], state)
-        return self._solved(power, source, state).voltages
-
-    def _solved(self, power: np.ndarray, source: np.ndarray, state: np.ndarray) -> Snapshots:
-        found = self._solver.solve(power, source, state, TOLERANCE, with_currents=True)
-        return Snapshots(found.voltages, found.currents, power, found.drawn, state, source)
+        return solved(self._solver, power, source, state).voltages
 
     def _carried_by(self, flows: Channels) -> scipy.sparse.csr_matrix:
         """(flows, the devices' P and Q): the share of each that passes each flow meter, without the losses."""
@@ -75,7 +74,7 @@ class Allocation:
             power = np.zeros((len(devices) + 1, count), complex)
             power[np.arange(len(devices)), devices] = 1 + 1j
             state = np.tile(feeder.state, (len(power), 1))
-            read = measure(flows, self._solved(power, np.ones(len(power)), state))
+            read = measure(flows, solved(self._solver, power, np.ones(len(power)), state))
             shares[np.arange(len(flows))[:, None], devices, 1 * flows.of("q")[:, None]] = (
                 read[:-1] - read[-1]
             ).T
@@ -114,20 +113,33 @@ class Allocation:
 
     def _regulated(self, voltages: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Each tap whose relay is out of band goes to the nearest position that is in it."""
-        feeder, travel = self._feeder, self._feeder.control_table
-        grounded, moved = np.pad(voltages, ((0, 0), (0, 1))), state.copy()
+        moved = state.copy()
         for regulator in self._regulators:
-            control, phases = regulator.control, len(regulator.ends)
-            volts, remote = (
-                grounded[:, np.array(ends, int).reshape(-1, 2)] @ [1, -1]
-                for ends in (regulator.ends, regulator.remote_ends)
-            )
-            amps = Product(feeder.sensed_currents(regulator), feeder.state)(voltages, state)
-            relay = Relay(regulator, slice(phases), slice(phases, 2 * phases), slice(2 * phases, None))
-            step = travel.step[control]
-            offset, half_width = relay.offset(np.hstack([volts, amps, remote]), state[:, control], step)
-            down = np.nan_to_num(np.sign(offset) * np.ceil(np.maximum(np.abs(offset) - half_width, 0)))
-            moved[:, control] = (state[:, control] - step * down).clip(
-                travel.lowest[control], travel.highest[control]
-            )
+            lowest, highest = taps_in_band(self._feeder, regulator, voltages, state)
+            moved[:, regulator.control] = state[:, regulator.control].clip(lowest, highest)
         return moved
+
+
+def solved(solver: Solver, power: np.ndarray, source: np.ndarray, state: np.ndarray) -> Snapshots:
+    found = solver.solve(power, source, state, TOLERANCE, with_currents=True)
+    return Snapshots(found.voltages, found.currents, power, found.drawn, state, source)
+
+
+def taps_in_band(
+    feeder: Feeder, regulator: Regulator, voltages: np.ndarray, state: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """By step: the lowest and the highest tap at which a regulator's relay would be content."""
+    travel, control, phases = feeder.control_table, regulator.control, len(regulator.ends)
+
+    def across(pairs: Pairs) -> np.ndarray:
+        ends = np.array(pairs, int).reshape(-1, 2)
+        return (voltages[:, ends] * (ends != GROUND)) @ [1, -1]
+
+    amps = Product(feeder.sensed_currents(regulator), feeder.state)(voltages, state)
+    probes = np.hstack([across(regulator.ends), amps, across(regulator.remote_ends)])
+    relay = Relay(regulator, slice(phases), slice(phases, 2 * phases), slice(2 * phases, None))
+    tap, step = state[:, control], travel.step[control]
+    offset, half_width = relay.offset(probes, tap, step)
+    moves = np.nan_to_num([np.ceil(-offset - half_width), np.floor(-offset + half_width)])
+    lowest, highest = (tap + step * moves).clip(travel.lowest[control], travel.highest[control])
+    return lowest, highest

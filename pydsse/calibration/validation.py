@@ -152,9 +152,7 @@ def validate_readings(
     predictions = {"meters": Predictions.joined(parts)}
     refitted = ["meters"] if any(each is not model for each in estimators) else []
 
-    is_smart = (readings.sensors.mean_over > np.timedelta64(0)) & np.isin(channels.place, ("device", "node"))
-    at_head = channels.feeder.buses.of_node[channels.node] == _bus_of(later, head)
-    shown = (group < 0) & (~is_smart | at_head & (channels.place != "device"))
+    shown = (group < 0) & ~readings.sensors.is_smart
     if live and (shown & channels.of("p", "i") & (later.counts > 0)).any():
         estimator = model if model and is_new else estimators[0]
         predictions["live"] = predicted(
@@ -218,11 +216,6 @@ def _meter_groups(later: Readings, groups: int) -> tuple[np.ndarray, np.ndarray]
     of_bus = np.full(len(feeder.buses.names) + 1, -1)
     of_bus[others] = np.arange(len(others)) % groups
     return bus == head, of_bus[bus]
-
-
-def _bus_of(readings: Readings, mask: np.ndarray) -> int:
-    channels = readings.sensors.channels
-    return int(channels.feeder.buses.of_node[channels.node[mask][0]])
 
 
 def _has_seen(model: Estimator, later: Readings) -> bool:

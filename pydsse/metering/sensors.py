@@ -28,6 +28,14 @@ class Sensors:
     def sigma(self, values: np.ndarray) -> np.ndarray:
         return self.absolute + self.share * np.abs(values)
 
+    @property
+    def is_smart(self) -> np.ndarray:
+        """A mask of the interval means that customers' meters record, which are mostly collected hours later."""
+        feeder, channels = self.channels.feeder, self.channels
+        at_customer = np.isin(channels.node, feeder.branches.ends)
+        is_flow = np.isin(channels.place, ("terminal", "element"))
+        return (self.mean_over > np.timedelta64(0)) & at_customer & ~is_flow
+
     def __getitem__(self, which: np.ndarray) -> "Sensors":
         return Sensors(self.channels[which], self.absolute[which], self.share[which], self.mean_over[which])
 

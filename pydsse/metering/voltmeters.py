@@ -5,6 +5,8 @@ import numpy as np
 from pydsse.metering.channels import Channels
 from pydsse.metering.readings import Readings
 
+_CONNECTIONS = np.array([1, 3**0.5, 2])  # volts across a meter, over those to ground
+
 
 def volts_across(voltages: np.ndarray, channels: Channels) -> np.ndarray:
     """From (steps, nodes) phasors to the (steps, channels) magnitudes between each channel's two ends."""
@@ -14,10 +16,13 @@ def volts_across(voltages: np.ndarray, channels: Channels) -> np.ndarray:
 
 
 def nominal_volts(channels: Channels) -> np.ndarray:
-    """(channels,) between each one's two ends."""
+    """Of voltage channels: to ground, between two phases, or across a split-phase service."""
     feeder = channels.feeder
-    nominal = feeder.base_volts * feeder.phase_nodes * np.exp(1j * np.angle(feeder.voltages))
-    return volts_across(nominal[None], channels)[0]
+    voltages = np.append(feeder.voltages, 0)
+    to_ground = np.abs(voltages[channels.index])
+    across = np.abs(voltages[channels.index] - voltages[channels.other])
+    connection = np.abs(across[:, None] - to_ground[:, None] * _CONNECTIONS).argmin(axis=1)
+    return feeder.base_volts[channels.index] * _CONNECTIONS[connection]
 
 
 def as_read(readings: Readings, by_step: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

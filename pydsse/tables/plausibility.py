@@ -18,10 +18,11 @@ from pydsse.metering.measure import base_case, measure, wrapped
 from pydsse.metering.quantities import ENERGY, QUANTITY
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
+from pydsse.metering.voltmeters import nominal_volts
 from pydsse.tables.cells import Source
 from pydsse.tables.findings import option
 from pydsse.tables.layout import Layout
-from pydsse.tables.names.places import KEPT, nominal_volts
+from pydsse.tables.names.places import KEPT
 from pydsse.tables.reader import read_readings
 
 SAMPLED_STEPS = 48

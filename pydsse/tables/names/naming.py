@@ -13,10 +13,11 @@ from pydsse.errors import InputError, some_of
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.quantities import QUANTITIES
 from pydsse.metering.sensors import Sensors
+from pydsse.metering.voltmeters import nominal_volts
 from pydsse.tables.layout import Layout
 from pydsse.tables.names import headings
 from pydsse.tables.names.headings import CHANNEL, Meaning, measures, split_unit
-from pydsse.tables.names.places import KEPT, channels_of, measured, nominal_volts, places_of
+from pydsse.tables.names.places import KEPT, channels_of, measured, places_of
 from pydsse.tables.names.settings import settled
 from pydsse.tables.names.streams import Stream
 from pydsse.tables.sensor_file import Row, SensorFile

@@ -6,7 +6,6 @@ reading one snapshot of them takes microseconds.
 
 from functools import lru_cache
 
-import numpy as np
 import pandas as pd
 
 from pydsse.errors import InputError
@@ -16,7 +15,6 @@ from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.quantities import ENERGY, QUANTITY, Quantity
 
 KEPT = 16
-_CONNECTIONS = np.array([1, 3**0.5, 2])  # volts across a meter, over those to ground
 
 
 class ByValue:
@@ -84,13 +82,3 @@ def channels_of(feeder: Feeder, names: tuple[str, ...], label: str) -> Channels:
         raise InputError(
             f"{label} seems to be for another feeder: {unknown:,} of {len(names):,} channels are not on {feeder.name}; {error}"
         ) from None
-
-
-def nominal_volts(channels: Channels) -> np.ndarray:
-    """Of voltage channels: to ground, between two phases, or across a split-phase service."""
-    feeder = channels.feeder
-    voltages = np.append(feeder.voltages, 0)
-    to_ground = np.abs(voltages[channels.index])
-    across = np.abs(voltages[channels.index] - voltages[channels.other])
-    connection = np.abs(across[:, None] - to_ground[:, None] * _CONNECTIONS).argmin(axis=1)
-    return feeder.base_volts[channels.index] * _CONNECTIONS[connection]
