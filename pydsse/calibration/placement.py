@@ -155,7 +155,9 @@ def _model_and_history(
 def _fitted(history: Readings, progress: Progress) -> ClassicalEstimator:
     clocks = Clocks(history)
     if len(clocks.rows_with_readings()) * clocks.span < MIN_STEPS:
-        return ClassicalEstimator("nominal", history.sensors, nominal_prior(history))
+        prior = nominal_prior(history)  # nothing has measured the script's error, so it is taken as right
+        lasting = replace(prior.lasting, voltage=0 * prior.lasting.voltage)
+        return ClassicalEstimator("nominal", history.sensors, replace(prior, lasting=lasting))
     return ClassicalEstimator.fitted("bayes", history, progress)
 
 

@@ -15,16 +15,16 @@ from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.estimator.interface import Estimate, chunk_steps
 from pydsse.estimator.prior import Devices, Meters, Prior, Process, combined, zone_named
 from pydsse.grid.feeder import Feeder
-from pydsse.metering.channels import Channels
+from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.last_reports import latest_report
 from pydsse.metering.measure import Snapshots, measure, wrapped
 from pydsse.metering.readings import Readings
-from pydsse.metering.sensors import Sensors
+from pydsse.metering.sensors import Sensors, default_sensors
 from pydsse.physics.solver import Solver
 
 DRAWS = (1024, 8192)  # the fewest and the most
-MOST_VALUES = 7_000_000  # of draws × nodes, between those
-LEAST_STEP_HOURS = 1 / 12  # shorter steps would cover too few of the loads' and the taps' changes
+MOST_VALUES = 3_500_000  # of draws × nodes, between those
+LEAST_HOURS = 28 * 24  # that they span. Loads and taps change slowly, so close draws would repeat each other
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,16 @@ def posterior_draws(
     prior: Prior, sensors: Sensors, present: np.ndarray, random: np.random.Generator
 ) -> Draws:
     """`sensors` have their true noise and no gain, and each reports in its share `present` of the steps."""
-    channels, feeder = sensors.channels, sensors.channels.feeder
-    hours = max(prior.source.process.step_hours, LEAST_STEP_HOURS)
+    feeder = sensors.channels.feeder
+    if not len(sensors.channels):  # the solver needs a channel, though it may never report
+        sensors = default_sensors(parse_channels(feeder, [f"v:{feeder.nodes[feeder.source_nodes[0]]}"]))
+        present = np.zeros(1)
+    channels = sensors.channels
+    count = int(np.clip(MOST_VALUES // len(feeder.nodes), *DRAWS))
+    hours = max(prior.source.process.step_hours, np.ceil(60 * LEAST_HOURS / count) / 60)
     time = pd.date_range(
         "2024-01-01",
-        periods=int(np.clip(MOST_VALUES // len(feeder.nodes), *DRAWS)),
+        periods=count,
         freq=pd.Timedelta(seconds=round(3600 * hours)),
         tz=zone_named(prior.devices.timezone) if prior.devices.timezone else None,
     )
