@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
@@ -18,9 +17,24 @@ def generate(
     ] = "profiles",
     steps: Annotated[int | None, Option(help="By default 3,580 of a series, or 10,000 draws.")] = None,
     start: Annotated[int, Option(help="The first step of the shapes, the profiles or the year.")] = 0,
-    profiles: Annotated[Path | None, Option(help="A table of p: and q: for devices.")] = None,
+    profiles: Annotated[str | None, Option(help="A table of p: and q: for devices, or synthetic.")] = None,
     pv: Annotated[float, Option(help="Rooftop PV, as a share of the nominal load.")] = 0.0,
-    sensors: Annotated[str, Option(help="hybrid, injections or a sensors file.")] = "hybrid",
+    sensors: Annotated[str, Option(help="hybrid, injections, ami, ami-kvarh or a sensors file.")] = "hybrid",
+    step: Annotated[
+        str | None, Option(help="The length of a step of made-up profiles. By default 15min.")
+    ] = None,
+    interval: Annotated[str | None, Option(help="That of ami's smart meters. By default 15min.")] = None,
+    steady: Annotated[
+        float | None, Option(help="The share of a meter's error that never changes. 0.9 for ami, else 0.")
+    ] = None,
+    errors: Annotated[
+        str | None,
+        Option(
+            metavar="KIND[=SHARE],...",
+            help="How the real feeder differs from FEEDER: all, or some of phase, transformer, impedance, capacitor, "
+            "generation and under-recording.",
+        ),
+    ] = None,
     controls: Annotated[str | None, Option(help="live (the default for a series) or frozen.")] = None,
     source_drift: Annotated[
         float | None, Option(help="The source voltage's spread. 0.003 for a series.")
@@ -46,6 +60,10 @@ def generate(
             layout=layout,
             pv=pv,
             sensors=sensors,
+            step=step,
+            interval=interval,
+            steady=steady,
+            errors=errors,
             controls=controls,
             source_drift=source_drift,
             missing=missing,
@@ -59,3 +77,8 @@ def generate(
     show(
         f"Wrote {dataset.path}: {dataset.steps:,} steps of {facts['feeder']} from {facts['origin']}, with {facts['controls']} controls."
     )
+    if dataset.errors is not None:
+        counts = ", ".join(
+            f"{count:,} {kind}" for kind, count in dataset.errors["kind"].value_counts(sort=False).items()
+        )
+        show(f"The real feeder differs from {feeder} as errors.csv lists: {counts or 'in nothing'}.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
@@ -26,6 +27,8 @@ from pydsse.tables.sensor_file import write_sensors
 
 TEST_SHARE, VALIDATION_SHARE = 0.2, 0.1
 MIN_STEPS = 10
+ERRORS = "errors.csv"
+REAL_SCRIPT = "Real.dss"
 
 
 def _widths(feeder: Feeder) -> dict[str, tuple[type, tuple[int, ...]]]:
@@ -84,6 +87,15 @@ class Dataset:
         if len(readings) != self.steps:
             raise InputError(f"{table} has {len(readings):,} steps, but the dataset has {self.steps:,}")
         return readings
+
+    @cached_property
+    def errors(self) -> pd.DataFrame | None:
+        """How `feeder`, which is the real one, differs from the script that was given. None if it is the same."""
+        if ERRORS not in self.manifest["files"]:
+            return None
+        return pd.read_csv(
+            manifests.verified(self.path, self.manifest, ERRORS), dtype=str, keep_default_na=False
+        )
 
     @cached_property
     def truth(self) -> Snapshots:

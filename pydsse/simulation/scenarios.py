@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from pydsse.tables.reader import read_readings
 # The two papers' sizes.
 SERIES_STEPS = 3580
 UNIFORM_STEPS = 10_000
+SYNTHETIC = "synthetic"  # in place of a profiles table
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,22 @@ def series(
     layout: Layout | None,
     pv: float,
     random: np.random.Generator,
+    hours: float | None = None,
 ) -> Scenario:
-    """From a profiles table, else the model's own shapes, else made up. `pv` adds rooftop PV behind the loads."""
-    if profiles is not None:
+    """From a profiles table, else the model's own shapes, else made up. `pv` adds rooftop PV behind the loads.
+
+    `hours` is a step of made-up profiles. Raises InputError if the others have another.
+    """
+    if isinstance(profiles, str) and profiles == SYNTHETIC:
+        given, follows = _flat(feeder, steps, start, hours or 0.25)
+    elif profiles is not None:
         given, follows = _from_table(feeder, steps, start, profiles, layout)
     else:
-        given, follows = _from_shapes(feeder, steps, start)
+        given, follows = _from_shapes(feeder, steps, start, hours or 0.25)
+    if hours and not np.isclose(hours, given.hours):
+        raise InputError(
+            f"the steps of {given.origin} are {60 * given.hours:g} minutes; --step is for --profiles {SYNTHETIC}"
+        )
     is_pv = feeder.device_kind == "pvsystem"
     # Beside shaped loads, OpenDSS keeps the others constant.
     made_up = feeder.loads & ~follows[feeder.loads].any()
@@ -85,25 +96,38 @@ def series(
     return Scenario(given.origin, given.time, given.hours, power)
 
 
+def with_generation(plan: Scenario, feeder: Feeder, kw: np.ndarray, random: np.random.Generator) -> Scenario:
+    """With PV of this size behind each device's meter."""
+    sun = Sun(feeder, plan.hours, random)
+
+    def power(part: slice) -> np.ndarray:
+        return plan.power(part) - kw * sun(plan.time[part].tz_localize(None).to_numpy())
+
+    return replace(plan, power=power) if kw.any() else plan
+
+
 def _calendar(start: int, steps: int, hours: float) -> pd.DatetimeIndex:
     return pd.DatetimeIndex(
         START + np.arange(start, start + steps) * (HOUR * round(hours * 3.6e6) // 3_600_000)
     )
 
 
-def _from_shapes(feeder: Feeder, steps: int | None, start: int) -> tuple[Scenario, np.ndarray]:
+def _flat(feeder: Feeder, steps: int | None, start: int, hours: float) -> tuple[Scenario, np.ndarray]:
+    """The nominal powers, for made-up profiles to scale."""
+    time = _calendar(start, steps or SERIES_STEPS, hours)
+
+    def power(part: slice) -> np.ndarray:
+        return np.tile(feeder.nominal_power, (len(time[part]), 1)).copy()
+
+    return Scenario("synthetic profiles", time, hours, power), np.zeros(len(feeder.devices), bool)
+
+
+def _from_shapes(feeder: Feeder, steps: int | None, start: int, hours: float) -> tuple[Scenario, np.ndarray]:
     from pydsse.opendss.shapes import read_shapes
 
     shapes = None if feeder.script in builtin.NAMES else read_shapes(feeder)
     if shapes is None:
-        time = _calendar(start, steps or SERIES_STEPS, 0.25)
-        flat = Scenario(
-            "synthetic profiles",
-            time,
-            0.25,
-            lambda part: np.tile(feeder.nominal_power, (len(time[part]), 1)).copy(),
-        )
-        return flat, np.zeros(len(feeder.devices), bool)
+        return _flat(feeder, steps, start, hours)
     steps = steps or min(SERIES_STEPS, shapes.steps)
     if steps > shapes.steps:
         warnings.warn(
@@ -157,7 +181,7 @@ def _from_table(
     rated = np.abs(feeder.nominal_power).sum()
     if peak > 10 * rated:
         warnings.warn(
-            f"the profiles half_range {peak:,.0f} kW on a feeder of {rated:,.0f} kVA; check that their unit is kW",
+            f"the profiles reach {peak:,.0f} kW on a feeder of {rated:,.0f} kVA; check that their unit is kW",
             PydsseWarning,
             stacklevel=2,
         )

@@ -63,9 +63,10 @@ class SensorFile:
         return tuple(self.by_channel)
 
     def applied_to(self, sensors: Sensors) -> Sensors:
-        """With the sigmas that this file states."""
+        """With the sigmas and intervals that this file states."""
         rows = [self.by_channel.get(name, Row()) for name in sensors.channels.names]
-        return with_sigmas(sensors, [row.sigma for row in rows])
+        mean_over = np.array([row.mean_over or 0 for row in rows], "m8[us]")
+        return with_sigmas(replace(sensors, mean_over=mean_over), [row.sigma for row in rows])
 
 
 NO_SENSORS = SensorFile()
@@ -231,6 +232,9 @@ def sigma_texts(sensors: Sensors) -> list[str]:
 
 
 def write_sensors(sensors: Sensors, path: Path) -> None:
+    columns = {"channel": sensors.channels.names, "sigma": sigma_texts(sensors)}
+    if sensors.mean_over.any():
+        minutes = sensors.mean_over / np.timedelta64(1, "m")
+        columns["mean_over"] = [f"{each:.12g}min" if each else "0" for each in minutes]
     with path.open("w", newline="", encoding="utf-8") as file:
-        rows = zip(sensors.channels.names, sigma_texts(sensors), strict=True)
-        csv.writer(file, lineterminator="\n").writerows([("channel", "sigma"), *rows])
+        csv.writer(file, lineterminator="\n").writerows([columns, *zip(*columns.values(), strict=True)])
