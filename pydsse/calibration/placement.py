@@ -107,7 +107,7 @@ def place(
     present = (~np.isnan(live.values)).mean(axis=0)
     draws = posterior_draws(model.prior, _as_found(model, live.sensors), present, random)
     search = _Search(draws, model, live.sensors.channels, options, random)
-    chosen = []
+    chosen: list[Candidate] = []
     while len(chosen) < count and (best := search.take_best()):
         chosen.append(best)
         progress("placing meters", len(chosen), count)
@@ -235,10 +235,10 @@ class _Search:
         if np.isneginf(gains).all():
             return None
         best = self._options[np.argmax(gains / self._costs)]
-        columns = self._columns(best)
-        self._taken[columns] = True
+        new = self._columns(best)
+        self._taken[new] = True
 
-        learned = np.linalg.qr(self._seen[columns].T)[0]
+        learned = np.linalg.qr(self._seen[new].T)[0]
         self._variance -= np.sum((learned.T @ self._errors) ** 2, axis=0) / len(learned)
         self._variance = np.maximum(self._variance, self._lasting + assumed.EXACT**2)
         along = self._seen @ learned
