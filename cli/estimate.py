@@ -41,15 +41,8 @@ def estimate(
         str | None, Option(metavar="CODE", help="The system of projected coordinates, such as EPSG:2264.")
     ] = None,
     report: options.Report = None,
-    limits: Annotated[
-        str | None,
-        Option(
-            metavar="LOW,HIGH", help="The allowed voltages, per unit: 0.95,1.05, or 0.9,1.1 under en50160."
-        ),
-    ] = None,
-    standard: Annotated[
-        str | None, Option(metavar="ansi|en50160", help="Judge each customer by ANSI C84.1 or EN 50160.")
-    ] = None,
+    limits: options.LimitsOfStandard = None,
+    standard: options.Standard = None,
     causal: Annotated[bool, Option("--causal", help="Use no later reading, as in live operation.")] = False,
     json: Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")] = False,
     force: options.Force = False,

@@ -26,6 +26,13 @@ SensorsFile = Annotated[
 ]
 
 Limits = Annotated[str, Option(metavar="LOW,HIGH", help="The allowed voltages, per unit.")]
+LimitsOfStandard = Annotated[
+    str | None,
+    Option(metavar="LOW,HIGH", help="The allowed voltages, per unit: 0.95,1.05, or 0.9,1.1 under en50160."),
+]
+Standard = Annotated[
+    str | None, Option(metavar="ansi|en50160", help="Judge each customer by ANSI C84.1 or EN 50160.")
+]
 
 
 _LAYOUT = {  # by Layout's field: the type, the flag and its help

@@ -25,7 +25,8 @@ def watch(
     table: Annotated[
         list[str] | None, Option(help="A further table to keep, such as lines. It can be repeated.")
     ] = None,
-    limits: options.Limits = "0.95,1.05",
+    limits: options.LimitsOfStandard = None,
+    standard: options.Standard = None,
     window: Annotated[str, Option(help="The latest time that the summary and the report cover.")] = "7d",
     patience: Annotated[
         float, Option(help="The seconds after which a file that seems half-written counts as finished.")
@@ -36,7 +37,7 @@ def watch(
     layout: "Layout",
 ) -> None:
     """Estimate from files as they appear in a folder, until stopped."""
-    bounds = options.limits_of(limits)
+    bounds = None if limits is None else options.limits_of(limits)
     import pydsse
 
     try:
@@ -47,6 +48,7 @@ def watch(
             sensors,
             tables=table or (),
             limits=bounds,
+            standard=standard and standard.lower(),
             window=window,
             patience=patience,
             once=once,

@@ -14,7 +14,11 @@ from pydsse.simulation import generate as generating
 MORE = """
 new capacitor.bank bus1=m2 kv=12.47 kvar=300
 new capcontrol.bank capacitor=bank element=line.m2 type=voltage ptratio=60 on=125 off=130
-new line.spur phases=1 bus1=lane.2 bus2=m1.2 r1=1 x1=1 r0=1 x0=1 length=1 units=km
+new wiredata.w rac=0.3 runits=km gmrac=0.007 gmrunits=m diam=0.02 radunits=m
+new linegeometry.g nconds=2 nphases=1 reduce=yes cond=1 wire=w x=0 h=10 units=m cond=2 wire=w x=1 h=8 units=m
+new linespacing.s nconds=2 nphases=1 x=[0 1] h=[10 8] units=m
+new line.spur bus1=way.2 bus2=m1.2 geometry=g length=3000 units=ft
+new line.lane phases=1 bus1=way.2 bus2=lane.2 spacing=s wires=[w w] length=0.5 units=mi
 new load.lane phases=1 bus1=lane.2 kv=7.2 kw=50
 new load.pump phases=1 bus1=m2.1.2 conn=delta kv=12.47 kw=30
 """
@@ -22,7 +26,7 @@ new load.pump phases=1 bus1=m2.1.2 conn=delta kv=12.47 kw=30
 
 @pytest.fixture
 def town(opendss):
-    return write(Path("my town.dss"), script(MORE))
+    return write(Path("my town.dss"), script(MORE) + "solve\n")
 
 
 def sources_of(circuit):
@@ -66,11 +70,14 @@ def test_the_list_names_exactly_the_customers_that_are_wired_otherwise(town, ref
 def test_impedances_are_off_by_the_listed_factors_and_the_bank_is_out(town):
     data = pydsse.generate(town, steps=4, errors=["impedance", "capacitor"])
     model, errors = pydsse.load_feeder(town), data.errors.set_index("element")
-    assert errors["kind"].value_counts().to_dict() == {"impedance": 41, "capacitor": 1}
+    assert errors["kind"].value_counts().to_dict() == {"impedance": 42, "capacitor": 1}
     for name, factor in errors["real"].drop("capacitor.bank").astype(float).items():
         before, after = (feeder.elements[name] for feeder in (model, data.feeder))
         across = 0, before.nodes.shape[1]
         assert before.primitive[across] / after.primitive[across] == pytest.approx(factor, rel=1e-5)
+        if before.kind == "line":
+            assert after.km == pytest.approx(factor * before.km)
+            assert after.primitive.sum().imag == pytest.approx(factor * before.primitive.sum().imag, rel=1e-4)
     assert model.elements["capacitor.bank"].status and not data.feeder.elements["capacitor.bank"].status
     assert "status:capacitor.bank" not in data.readings.sensors.channels.names
 

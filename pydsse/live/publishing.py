@@ -16,16 +16,17 @@ from pydsse.outputs.reports import estimates
 from pydsse.outputs.reports.history import History
 from pydsse.outputs.run import Run
 from pydsse.outputs.summary import Summary
-from pydsse.outputs.tables import TABLES
+from pydsse.outputs.tables import TABLES, whole_table
 from pydsse.outputs.voltage_limits import Limits
 
-ALWAYS = ("voltages", "steps", "suspects")
+ALWAYS = ("voltages", "controls", "steps", "suspects")
 
 
 class Publisher:
-    def __init__(self, state: State, tables: Sequence[str], limits: Limits) -> None:
+    def __init__(self, state: State, tables: Sequence[str], limits: Limits, standard: str | None) -> None:
         self._state = state
         self._limits = limits
+        self._standard = standard
         begun = [table for table in TABLES if (state.out / table).is_dir()]  # these must not go stale
         self._parts = {
             table: Parts(state.out / table, state.replacing) for table in (*ALWAYS, *tables, *begun)
@@ -53,12 +54,14 @@ class Publisher:
 
     def report(self, kind: str, readings: Readings, recent: Sequence[Estimate]) -> None:
         """The summary follows with the next `summarise`."""
-        run = Run(readings, self._limits)
+        run = Run(readings, self._limits, self._standard)
         history = History(run)
         for estimate in recent:
             run.add(estimate)
             history.add(estimate)
         self._of_estimates = run.summary(kind)
+        with self._state.replacing(self._state.out / "assets.parquet") as partial:
+            whole_table(run.tally, "assets").to_parquet(partial, index=False)
         self._state.write_text(self._state.out / "report.html", estimates.page(history, self._of_estimates))
 
     def summarise(self, files: dict[str, Any]) -> None:

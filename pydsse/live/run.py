@@ -18,9 +18,9 @@ from pydsse.live.watcher import Watcher
 from pydsse.models.estimate import Subject
 from pydsse.models.tracker import trackable
 from pydsse.opendss.loading import files_of
+from pydsse.outputs.standards import limits_for
 from pydsse.outputs.summary import Summary
 from pydsse.outputs.tables import require_table
-from pydsse.outputs.voltage_limits import Limits
 from pydsse.storage import staging
 from pydsse.tables.cells import Source
 from pydsse.tables.layout import DEFAULT_LAYOUT, Layout, microseconds
@@ -37,7 +37,8 @@ def watch(
     sensors: Source | None = None,
     *,
     tables: Sequence[str] = (),
-    limits: tuple[float, float] = (Limits.low, Limits.high),
+    limits: tuple[float, float] | None = None,
+    standard: str | None = None,
     window: str = "7d",
     patience: float = 60.0,
     once: bool = False,
@@ -59,8 +60,8 @@ def watch(
         As for `estimate`. It is read once.
     tables : list of str
         Tables to keep beside the usual ones, such as "devices" and "lines".
-    limits : (float, float)
-        The lowest and highest acceptable voltage, per unit.
+    limits, standard : optional
+        By which the summary judges the voltages, as `estimate_to_files` takes them.
     window : str
         The latest stretch of time that the summary and the report cover.
     patience : float
@@ -89,7 +90,7 @@ def watch(
         If `out` cannot be written at the start, or with `once`. Otherwise it is tried again until it can.
     """
     folder, out = Path(folder).expanduser(), Path(out).expanduser()
-    bounds = Limits(*limits)
+    bounds = limits_for(standard, limits)
     tables = [tables] if isinstance(tables, str) else tables
     for table in tables:
         require_table(table)
@@ -116,7 +117,7 @@ def watch(
     with state.opened(out, subject) as kept:
         kept.ledger.forget_skipped()  # the options may have been put right
         inbox = Inbox(folder, {path.resolve() for path in own}, kept.ledger, patience)
-        publisher = Publisher(kept, tables, bounds)
+        publisher = Publisher(kept, tables, bounds, standard)
         watcher = Watcher(inbox, kept.ledger, Estimation(kept, publisher, namer_for, span), publisher, notify)
         notify(Notice("started", f"watching {folder}, and writing to {out}"))
         if once:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from pydsse.grid.element import Element
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.matrices import GROUND
 from pydsse.opendss import builtin
@@ -24,7 +25,9 @@ def scaling(feeder: Feeder, factors: Mapping[str, float]) -> list[str]:
     with reopen_engine(feeder) as engine:
         for name, factor in factors.items():
             engine.activate(name)
-            if name.startswith("line."):
+            if name.startswith("line.") and (engine.text("geometry") or engine.text("spacing")):
+                settings = _as_matrices(feeder.elements[name], factor, engine.dss.Solution.Frequency())
+            elif name.startswith("line."):
                 settings = f"length={factor * engine.number('length'):.9g}"
             else:
                 lists = {
@@ -33,6 +36,19 @@ def scaling(feeder: Feeder, factors: Mapping[str, float]) -> list[str]:
                 settings = " ".join(f"{key}=[{' '.join(figures)}]" for key, figures in lists.items())
             commands.append(f'edit "{name}" {settings}')
     return commands
+
+
+def _as_matrices(line: Element, factor: float, hertz: float) -> str:
+    """Once OpenDSS has solved a line that is given by its wires, it ignores a new length. So its figures are restated."""
+    primitive = line.primitive if line.when_closed is None else line.when_closed[-1]
+    own, across = np.hsplit(primitive[: len(primitive) // 2], 2)
+    ohms = np.linalg.inv(-across) / line.km
+    nanofarads = 2e9 * (own + across).imag / (2 * np.pi * hertz) / line.km
+    settings = []
+    for key, matrix in (("rmatrix", ohms.real), ("xmatrix", ohms.imag), ("cmatrix", nanofarads)):
+        rows = (" ".join(f"{x:.9g}" for x in row[: k + 1]) for k, row in enumerate(matrix))
+        settings.append(f"{key}=[{' | '.join(rows)}]")
+    return f"{' '.join(settings)} length={factor * line.km:.9g} units=km"
 
 
 def removing(feeder: Feeder, capacitor: int) -> list[str]:

@@ -132,7 +132,7 @@ class Wiring:
         """None unless one element is all that supplies the far bus."""
         links = self.feeder.buses.links
         is_cut = (np.sort(links) == sorted((near, far))).all(axis=1)
-        island = topology.islands(*links[~is_cut].T, len(self._phase_count))
+        island = topology.islands(links[~is_cut, 0], links[~is_cut, 1], len(self._phase_count))
         is_alone = (np.sort(self._ends) == sorted((near, far))).all(axis=1).sum() == 1
         beyond = island == island[far]
         if not is_alone or beyond[near] or beyond[self._bus[self.feeder.source_nodes]].any():
