@@ -7,6 +7,7 @@ import numpy as np
 
 from pydsse.errors import InputError, nearest, some_of
 from pydsse.grid.feeder import Feeder
+from pydsse.grid.matrices import GROUND
 from pydsse.metering.channels import normalised
 from pydsse.tables.cells import Source, read_cells
 from pydsse.tables.findings import Findings
@@ -55,10 +56,12 @@ def everywhere(feeder: Feeder, kinds: Sequence[str]) -> list[Candidate]:
 
 
 def _voltage_points(feeder: Feeder, nodes: np.ndarray) -> list[str]:
-    """Without a ground, a meter goes between two phases."""
-    grounded = nodes[feeder.phase_nodes[nodes] & ~feeder.floating[nodes]]
-    pairs = feeder.floating_pairs[np.isin(feeder.floating_pairs[:, 0], nodes)]
-    return [feeder.nodes[k] for k in grounded] + [f"{feeder.nodes[a]}.{feeder.phase[b]}" for a, b in pairs]
+    """Each phase to its neutral or the ground, or to another phase where there is no ground."""
+    ends = feeder.supply.nodes.ends
+    return [
+        feeder.nodes[first] + ("" if second == GROUND else f".{feeder.phase[second]}")
+        for first, second in ends[np.isin(ends[:, 0], nodes)].tolist()
+    ]
 
 
 def _flow_points(feeder: Feeder, rows: np.ndarray) -> list[str]:

@@ -11,7 +11,7 @@ import scipy.special
 from pydsse.calibration.allocation import Allocation
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.classical import ClassicalEstimator
-from pydsse.estimator.interface import Estimator, chunk_steps
+from pydsse.estimator.interface import Estimate, Estimator, chunk_steps
 from pydsse.metering.channels import Channels
 from pydsse.metering.readings import Readings
 from pydsse.metering.voltmeters import as_read, nominal_volts, volts_across
@@ -133,7 +133,7 @@ def predicted(
         steps = slice(first, first + len(part.time))
         estimate[steps] = volts_across(part.voltages, channels)
         if part.v_sigma is not None:
-            sigma[steps] = _sigma_across(part.v_sigma, channels)
+            sigma[steps] = _sigma_across(part, channels)
         power_flow[steps] = volts_across(allocation.voltages(steps), channels)
         first = steps.stop
 
@@ -145,14 +145,19 @@ def predicted(
     return replace(found, sigma=np.hypot(sigma, own), meter_sigma=own)
 
 
-def _sigma_across(v_sigma: np.ndarray, channels: Channels) -> np.ndarray:
-    """A meter's two ends rise and fall together."""
+def _sigma_across(estimate: Estimate, channels: Channels) -> np.ndarray:
+    """Where the estimate has none for a meter's pair of nodes, the two are taken to rise and fall together."""
+    assert estimate.v_sigma is not None and estimate.pair_sigma is not None
     feeder = channels.feeder
-    per_unit = np.pad(v_sigma / feeder.base_volts, ((0, 0), (0, 1)))
     other = np.where(np.append(feeder.phase_nodes, False)[channels.other], channels.other, channels.index)
-    return (
-        (per_unit[:, channels.index] + per_unit[:, other]) / 2 * volts_across(feeder.voltages[None], channels)
+    first, second = (estimate.v_sigma[:, node] / feeder.base_volts[node] for node in (channels.index, other))
+    sigma = (first + second) / 2 * nominal_volts(channels)
+    known = {frozenset(ends): k for k, ends in enumerate(estimate.feeder.supply.pairs.ends.tolist())}
+    pair = np.array(
+        [known.get(frozenset(ends), -1) for ends in zip(channels.index, channels.other, strict=True)]
     )
+    sigma[:, pair >= 0] = estimate.pair_sigma[:, pair[pair >= 0]]
+    return sigma
 
 
 def _share_of_class(model: ClassicalEstimator) -> float:

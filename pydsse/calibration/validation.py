@@ -1,5 +1,6 @@
 """Is the estimate right on this feeder? Hides some of its meters, predicts them, and compares."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pydsse.calibration.predictions import Predictions, predicted
-from pydsse.errors import InputError
+from pydsse.errors import InputError, PydsseWarning
 from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.estimator.equations import bus_tree
 from pydsse.estimator.fitting import MIN_STEPS
@@ -136,6 +137,12 @@ def validate_readings(
     earlier, later = before(readings, start), readings[start:]
     head, group = _meter_groups(later, groups)
     is_new = model is not None and not _has_seen(model, later)
+    if model and "calibrated_on" in model.manifest and _overlaps(model.manifest["calibrated_on"], later.time):
+        warnings.warn(
+            "this model's corrections were found from the very steps that are scored, which flatters it; give later readings",
+            PydsseWarning,
+            stacklevel=2,
+        )
     numbers = range(group.max() + 1)[:tried]
     magnitudes = channels.of("v") & channels.feeder.phase_nodes[channels.node]
 
@@ -221,12 +228,7 @@ def _meter_groups(later: Readings, groups: int) -> tuple[np.ndarray, np.ndarray]
 def _has_seen(model: Estimator, later: Readings) -> bool:
     """Whether its training may have held these steps. Raises InputError if so for a network, which readings cannot train."""
     if isinstance(model, ClassicalEstimator):
-        if "trained_on" not in model.manifest:
-            return True
-        first, last = map(pd.Timestamp, model.manifest["trained_on"])
-        if (first.tz is None) != (later.time.tz is None):
-            return True
-        return bool(first <= later.time[-1] and last >= later.time[0])
+        return _overlaps(model.manifest.get("trained_on"), later.time)
     try:
         dataset = dataset_of(model)
     except InputError:  # then these readings are not its own either
@@ -242,6 +244,14 @@ def _has_seen(model: Estimator, later: Readings) -> bool:
                 "give readings that end later, or `evaluate` it"
             )
     return False
+
+
+def _overlaps(span: list[str] | None, time: pd.DatetimeIndex) -> bool:
+    """Or might: a span that is not known, or whose stamps cannot be compared with these."""
+    if span is None:
+        return True
+    first, last = map(pd.Timestamp, span)
+    return (first.tz is None) != (time.tz is None) or bool(first <= time[-1] and last >= time[0])
 
 
 def _has_learned(model: Estimator, nodes: np.ndarray) -> bool:
