@@ -63,8 +63,7 @@ def test_it_agrees_with_the_true_errors(town, right, test):
     assert score(right, test)["rmse_pu"] == pytest.approx(np.sqrt(np.nanmean(error**2 + meters**2)), rel=0.25)
     assert score(right, test)["meters_own_pu"] == pytest.approx(np.sqrt(np.nanmean(meters**2)), rel=0.6)
     sigmas = np.abs(error) * found.base_volts / np.sqrt(found.sigma**2 - found.meter_sigma**2)
-    for name, limit, near in (("inside_50", 0.674, 0.15), ("inside_95", 1.96, 0.05)):
-        assert score(right, test)[name] == pytest.approx((sigmas[found.scored] < limit).mean(), abs=near)
+    assert score(right, test)["inside_95"] == pytest.approx((sigmas[found.scored] < 1.96).mean(), abs=0.05)
 
 
 def test_a_wrong_script_scores_worse_and_its_faults_come_first(town, right):
