@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,19 @@ def public_data():
 @pytest.fixture(scope="session")
 def opendss():
     return pytest.importorskip("opendssdirect")
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """Playwright drives the one on the PATH, and needs none of its own."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"], timeout=0)
+        yield browser
+        browser.close()
 
 
 @pytest.fixture(autouse=True)

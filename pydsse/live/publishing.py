@@ -57,8 +57,7 @@ class Publisher:
         run = Run(readings, self._limits, self._standard)
         history = History(run)
         for estimate in recent:
-            run.add(estimate)
-            history.add(estimate)
+            history.add(estimate, run.add(estimate))
         self._of_estimates = run.summary(kind)
         with self._state.replacing(self._state.out / "assets.parquet") as partial:
             whole_table(run.tally, "assets").to_parquet(partial, index=False)

@@ -93,7 +93,7 @@ def estimate_to_files(
     tables = tables or {}
     bounds = limits_for(standard, limits)
     outputs = [out for out in (*tables.values(), report, geojson) if out]
-    files.check_outputs(outputs, _inputs(feeder_or_model, readings, sensors), force)
+    files.check_outputs(outputs, inputs_of(feeder_or_model, readings, sensors), force)
     for table, out in tables.items():
         require_table(table, (*TABLES, *WHOLE_TABLES))
         files.check_format(out)
@@ -116,9 +116,9 @@ def estimate_to_files(
         for estimate in model.chunks(given, size):
             for table, append in appends.items():
                 append(TABLES[table](estimate))
-            run.add(estimate)
+            judged = run.add(estimate)
             if history:
-                history.add(estimate)
+                history.add(estimate, judged)
             progress("estimating", run.done, len(given))
 
         summary = run.summary(model.kind)
@@ -133,7 +133,8 @@ def estimate_to_files(
         if history and report:
             from pydsse.outputs.reports import estimates
 
-            partial[report].write_text(estimates.page(history, summary), encoding="utf-8")
+            page = estimates.page(history, summary, _meter_names(model.feeder, sensors, layout))
+            partial[report].write_text(page, encoding="utf-8")
     return summary
 
 
@@ -149,9 +150,10 @@ def _meter_names(feeder: Feeder, sensors: Source | None, layout: Layout | None) 
     return {place: "; ".join(meters) for place, meters in names.items()}
 
 
-def _inputs(
+def inputs_of(
     subject: Subject, readings: Source | Sequence[Source], sensors: Source | None
 ) -> Iterator[object]:
+    """What no output may replace."""
     yield from readings if isinstance(readings, list | tuple) else [readings]
     yield sensors
     if isinstance(subject, Estimator):

@@ -3,6 +3,7 @@
 from pydsse.calibration.symptoms import Symptoms
 from pydsse.estimator.interface import Estimate
 from pydsse.metering.readings import Readings
+from pydsse.outputs.coverage import Coverage
 from pydsse.outputs.summary import Summary, summarise
 from pydsse.outputs.tally import Judged, Tally
 from pydsse.outputs.voltage_limits import Limits
@@ -12,6 +13,7 @@ class Run:
     def __init__(self, readings: Readings, limits: Limits, standard: str | None = None) -> None:
         self.readings = readings
         self.tally = Tally(readings.sensors.channels.feeder, limits, standard)
+        self.coverage = Coverage(readings)
         self.done = 0  # steps
         self._symptoms = Symptoms(readings)
 
@@ -22,4 +24,5 @@ class Run:
 
     def summary(self, model: str) -> Summary:
         """`model` is the estimator's kind."""
-        return summarise(self.tally, model) | {"model_warning": self._symptoms.warning()}
+        missing = float(self.coverage.missing.mean())
+        return summarise(self.tally, model) | {"missing": missing, "model_warning": self._symptoms.warning()}

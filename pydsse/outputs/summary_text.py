@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class Fact:
     value: str
     detail: str = ""
     alarming: bool = False
+    topic: str = ""  # for a fact that leads a report: the section that says more
 
 
 def counted(count: int, noun: str) -> str:
@@ -91,9 +92,10 @@ def _voltage_facts(summary: Summary) -> Iterator[Fact]:
             yield Fact(f"{side.title()} voltage", f"{record['v_pu']:.4f} pu", where, outside)
     if customers["lowest"]:
         counts = (customers[key] for key in ("outside", "at_risk", "expected_outside", "steps_outside"))
-        yield _outside(f"Outside {low:g} to {high:g} pu", "customer", summary["steps"], *counts)
+        fact = _outside(f"Outside {low:g} to {high:g} pu", "customer", summary["steps"], *counts)
+        yield replace(fact, topic="customers")
     if standard := summary["standard"]:
-        yield _standard_fact(standard, customers["count"])
+        yield replace(_standard_fact(standard, customers["count"]), topic="customers")
     if summary["lowest"]:
         counts = (
             summary[key]
@@ -143,7 +145,7 @@ def _event_facts(summary: Summary) -> Iterator[Fact]:
     if without:
         detail = f"({counted(without, 'customer')} lost supply"
         detail += f"; {_amount(summary['kwh_not_supplied'])} kWh not supplied)" if count else ")"
-    yield Fact("Events", f"{count:,}", detail, count + without > 0)
+    yield Fact("Events", f"{count:,}", detail, count + without > 0, "events")
 
 
 def _flow_facts(summary: Summary) -> Iterator[Fact]:
@@ -159,7 +161,7 @@ def _flow_facts(summary: Summary) -> Iterator[Fact]:
             )
             detail = f"({risk}the most loaded is {most['name']}, at {_loading(most)})"
             value = f"{assets['outside']:,} of {assets['count']:,}"
-            yield Fact(f"Overloaded {noun}s", value, detail, assets["outside"] > 0)
+            yield Fact(f"Overloaded {noun}s", value, detail, assets["outside"] > 0, "loading")
     supplied, peak = energy["supplied_kwh"], energy["peak"]
     if not energy["hours"]:
         yield Fact("Supplied", f"{_amount(peak['kw'])} kW")
@@ -339,10 +341,13 @@ def model_names(rows: Sequence[dict[str, Any]]) -> dict[tuple[str, str | None], 
     return names
 
 
+def shown_scores(rows: Sequence[dict[str, Any]]) -> dict[str, tuple[str, str]]:
+    """The heading and the format of each score that some row has."""
+    return {key: style for key, style in _SCORES.items() if key == "missing" or any(row[key] for row in rows)}
+
+
 def scores(rows: Sequence[dict[str, Any]]) -> Table:
-    shown = {
-        key: style for key, style in _SCORES.items() if key == "missing" or any(row[key] for row in rows)
-    }
+    shown = shown_scores(rows)
     names = model_names(rows)
     cells = [
         [

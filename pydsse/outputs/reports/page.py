@@ -1,83 +1,64 @@
-"""A page of facts, charts and tables that needs no network."""
+"""A page of facts, a map, charts and tables, as one HTML file that needs no network."""
 
-import html
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
 
 import jinja2
-import plotly.graph_objects as go
 import plotly.offline
 
-from pydsse.outputs.summary_text import Fact, Table
+from pydsse.outputs import summary_text
+from pydsse.outputs.reports.contents import Section, Subject
+from pydsse.outputs.reports.packing import packed_contents, packed_series
+from pydsse.outputs.reports.spans import Envelope, Flag, Spans
 
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#5d3a9b", "#7a4b00")
-GREY, INK, ALARM = "#9aa4b1", "#1f2933", "#c62828"
-_AXIS = {
-    "gridcolor": "#edf0f3",
-    "linecolor": "#cbd2d9",
-    "zeroline": False,
-    "automargin": True,
-    "title": {"standoff": 12},
-    "ticklabelstandoff": 4,
-    "exponentformat": "power",
-}
-_STYLE = {
-    "font": {"family": "system-ui, sans-serif", "size": 12, "color": INK},
-    "margin": {"l": 10, "r": 10, "t": 30, "b": 10},
-    "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"},
-    "hovermode": "closest",
-    "xaxis": _AXIS,
-    "yaxis": _AXIS,
-}
+MOST_BYTES = 15_000_000
 
 
 @dataclass(frozen=True)
-class Chart:
+class Page:
+    """Its heading reads "`title` of `feeder`". Facts that have a topic lead, and the subjects' panel follows the first section."""
+
     title: str
-    figure: go.Figure
+    feeder: str
+    scope: str
+    facts: Sequence[summary_text.Fact]
+    sections: Sequence[Section]
+    plain_tables: Sequence[summary_text.Table]  # for a viewer that runs no script
+    notices: Sequence[str] = ()
+    subjects: Sequence[Subject] = ()
+    opening: str = ""  # the key of the subject that is open at first
+    search_hint: str = ""
+    spans: Spans | None = None
+    envelopes: Mapping[str, Envelope] = field(default_factory=dict)
+    flags: Sequence[Flag] = ()
+
+    def html(self) -> str:
+        contents = {"sections": self.sections, "subjects": self.subjects, "opening": self.opening}
+        leading = [fact for fact in self.facts if fact.topic] or self.facts
+        parts = {
+            "page": self,
+            "leading": leading,
+            "further": [fact for fact in self.facts if fact not in leading],
+            "anchors": [section.anchor for section in self.sections],
+            "contents": packed_contents(contents),
+            "plotly": plotly.offline.get_plotlyjs(),
+        }
+        room = MOST_BYTES - len(_template().render(parts, series="").encode())
+        return _template().render(parts, series=packed_series(self.spans, self.envelopes, self.flags, room))
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    text: str = ""
-    charts: Sequence[Chart] = ()
-    tables: Sequence[Table] = ()
+@cache
+def _template() -> jinja2.Template:
+    folder = resources.files("pydsse.outputs.reports") / "browser"
 
+    def source(name: str) -> str:
+        return (folder / name).read_text("utf-8")
 
-def literal(name: str) -> str:
-    """plotly reads tags in its labels, and a user's name must stay text."""
-    return html.escape(name, quote=False)
-
-
-def figure(traces: Sequence[Any], x: str = "", y: str = "", height: int = 300, **layout: Any) -> go.Figure:
-    made = go.Figure(
-        traces,
-        {
-            "template": {"layout": _STYLE},
-            "height": height,
-            "xaxis_title": x or None,
-            "yaxis_title": y or None,
-        },
-    )
-    return made.update_layout(**layout)
-
-
-def render(title: str, subtitle: str, facts: Sequence[Fact], sections: Sequence[Section]) -> str:
     pages = jinja2.Environment(
-        loader=jinja2.PackageLoader("pydsse.outputs.reports", "."),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    return pages.get_template("page.html").render(
-        title=title,
-        subtitle=subtitle,
-        facts=facts,
-        sections=sections,
-        figures=[json.loads(chart.figure.to_json()) for section in sections for chart in section.charts],
-        plotly=plotly.offline.get_plotlyjs(),
-    )
+    pages.filters["unbracketed"] = lambda text: re.sub(r"^\((.*)\)$", r"\1", text)
+    return pages.from_string(source("page.html"), globals={"source": source})

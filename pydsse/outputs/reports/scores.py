@@ -5,14 +5,26 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import plotly.graph_objects as go
 
 from pydsse.estimator.interface import Estimate, Estimator
 from pydsse.metering.measure import Snapshots
 from pydsse.models.evaluate import Row, evaluate
 from pydsse.outputs import summary_text
 from pydsse.outputs.files import check_outputs
-from pydsse.outputs.reports.page import COLOURS, GREY, Chart, Section, figure, literal, render
+from pydsse.outputs.reports.contents import (
+    COLOURS,
+    COUNT,
+    GREY,
+    PER_UNIT,
+    Column,
+    Figure,
+    Format,
+    Section,
+    Table,
+    plain,
+)
+from pydsse.outputs.reports.figures import SIGNIFICANT, axis, dotted, spread_of_errors, trace
+from pydsse.outputs.reports.page import Page
 from pydsse.outputs.voltage_limits import Points
 from pydsse.simulation.dataset import Dataset
 from pydsse.storage import staging
@@ -72,12 +84,9 @@ def _model(row: Row) -> _Model:
 
 def _page(rows: list[Row], samples: _Samples, models: Sequence[Estimator], dataset: Dataset) -> str:
     names = summary_text.model_names(rows)
-    styles = {
-        model: {
-            "name": literal(name),
-            "marker_color": GREY if model[0] == "no-readings" else COLOURS[k % len(COLOURS)],
-        }
-        for k, (model, name) in enumerate(names.items())
+    colours = {
+        model: GREY if model[0] == "no-readings" else COLOURS[k % len(COLOURS)]
+        for k, model in enumerate(names)
     }
     hardest = f"{samples.case[0]:.0%} missing"
     if rows[0]["noise"] is not None:
@@ -89,18 +98,19 @@ def _page(rows: list[Row], samples: _Samples, models: Sequence[Estimator], datas
         for row in sorted(rows, key=lambda row: row["vmag_mae_pu"])
         if _case(row) == samples.case
     ]
-    sweeps = [_sweep(rows, styles, "missing", "noise")]
+    sweeps = [_sweep(rows, names, colours, "missing", "noise")]
     if rows[0]["noise"] is not None:
-        sweeps.append(_sweep(rows, styles, "noise", "missing"))
+        sweeps.append(_sweep(rows, names, colours, "noise", "missing"))
     sections = [
         Section(
             "Errors",
+            [*sweeps, _scores(rows, names)],
             "no-readings is the training mean, which shows what a model adds.",
-            sweeps,
-            [summary_text.scores(rows)],
         ),
         Section(
-            "Single voltages", f"A sample of the nodes and steps, with {hardest}.", _errors(samples, styles)
+            "Single voltages",
+            _errors(samples, names, colours),
+            f"A sample of the nodes and steps, with {hardest}.",
         ),
     ]
     curves = [
@@ -109,92 +119,78 @@ def _page(rows: list[Row], samples: _Samples, models: Sequence[Estimator], datas
         if "history" in model.manifest
     ]
     if curves:
-        sections.append(Section("Training", "The model is kept as it was at the dotted line.", curves))
-    subtitle = f"The last {dataset.test.stop - dataset.test.start:,} steps of {dataset.path.resolve().name}"
-    return render(f"Models of {dataset.feeder.name}", subtitle, facts, sections)
+        sections.append(Section("Training", curves, "The model is kept as it was at the dotted line."))
+    scope = f"The last {dataset.test.stop - dataset.test.start:,} steps of {dataset.path.resolve().name}"
+    return Page("Models", dataset.feeder.name, scope, facts, sections, [summary_text.scores(rows)]).html()
 
 
-def _sweep(rows: list[Row], styles: dict[_Model, dict], varied: str, held: str) -> Chart:
+def _scores(rows: list[Row], names: dict[_Model, str]) -> Table:
+    columns = [Column("model", [names[_model(row)] for row in rows])]
+    for name, (heading, style) in summary_text.shown_scores(rows).items():
+        shown = {"%": Format("percent", 1), "d": COUNT}.get(style[-1], SIGNIFICANT)
+        columns.append(Column(heading, plain(np.array([row[name] for row in rows], float), 15), shown))
+    return Table("Scores", columns, rest="--json prints every row.")
+
+
+def _sweep(
+    rows: list[Row], names: dict[_Model, str], colours: dict[_Model, str], varied: str, held: str
+) -> Figure:
     least = min(row[held] or 0 for row in rows)
     traces = []
-    for model, style in styles.items():
+    for model, name in names.items():
         own = sorted(
             (row[varied], row["vmag_mae_pu"])
             for row in rows
             if _model(row) == model and (row[held] or 0) == least
         )
-        x, y = zip(*own, strict=True)
-        traces.append(go.Scatter(x=x, y=y, mode="lines+markers", **style))
+        x, y = np.array(own).T
+        traces.append(trace(name, colours[model], x, y, "lines+markers"))
     labels = {"missing": "readings missing", "noise": "noise on P and Q"}
-    made = figure(
-        traces,
-        labels[varied],
-        "mean error of |V| [pu]",
-        330,
-        xaxis_tickformat=".3~%",
-        yaxis={"type": "log", "tickformat": ".1~e", "dtick": "D2"},
-    )
+    layout = {
+        "xaxis": axis(labels[varied], tickformat=".3~%"),
+        "yaxis": axis("mean error of |V| [pu]", type="log", tickformat=".1~e"),
+    }
     also = "" if rows[0][held] is None else f", with {100 * least:g}% {labels[held]}"
-    return Chart(f"Error against {labels[varied]}{also}", made)
+    return Figure(f"Error against {labels[varied]}{also}", traces, layout, Format("percent", 1), SIGNIFICANT)
 
 
-def _errors(samples: _Samples, styles: dict[_Model, dict]) -> list[Chart]:
-    scatter = []
-    spread = []
-    shares = np.linspace(0.01, 1, 199)
-    for rank, (model, style) in enumerate(styles.items()):
+def _errors(samples: _Samples, names: dict[_Model, str], colours: dict[_Model, str]) -> list[Figure]:
+    traces, errors, truths = [], {}, []
+    for model, name in names.items():
         pairs = np.hstack(samples.pairs[model])
         true, estimated = pairs[:, np.isfinite(pairs[1])]
-        if len(true):
-            some = slice(None, None, -(-len(true) // _PLOTTED))
-            behind = -1 if model[0] == "no-readings" else 0
-            scatter.append(
-                go.Scatter(
-                    x=true[some],
-                    y=estimated[some],
-                    mode="markers",
-                    marker_size=3,
-                    opacity=0.6,
-                    zorder=behind,
-                    legendrank=rank,
-                    **style,
-                )
-            )
-            spread.append(
-                go.Scatter(x=np.quantile(np.abs(estimated - true), shares), y=shares, mode="lines", **style)
-            )
-    versus = figure(scatter, "true |V| [pu]", "estimated |V| [pu]", 380, legend_itemsizing="constant")
-    if scatter:
-        low = min(scatter[-1].x)
-        high = max(scatter[-1].x)
-        versus.add_shape(type="line", x0=low, y0=low, x1=high, y1=high, line={"width": 1, "dash": "dot"})
-    below = figure(
-        spread,
-        "error of |V| [pu]",
-        "share of errors below",
-        380,
-        xaxis={"type": "log", "dtick": 1},
-        yaxis_tickformat=".0%",
-    )
-    return [Chart("Estimated against true voltages", versus), Chart("The spread of errors", below)]
-
-
-def _training(model: Estimator, name: str) -> Chart:
-    traces = [
-        go.Scatter(
-            y=losses,
-            name=key.replace("_", " "),
-            mode="lines",
-            line={
-                "color": COLOURS["current" in key],
-                "dash": "solid" if "validation" in key else "dash",
-                "width": 1.5,
-            },
-        )
-        for key, losses in model.manifest["history"].items()
-        if any(losses)
+        errors[name] = colours[model], estimated - true
+        truths += [pairs[0].min(), pairs[0].max()]
+        some = slice(None, None, len(true) // _PLOTTED + 1)
+        style = {"marker": {"size": 3}, "opacity": 0.6, "zorder": -1 if model[0] == "no-readings" else 0}
+        traces.append(trace(name, colours[model], true[some], estimated[some], "markers", **style))
+    layout = {
+        "xaxis": axis("true |V| [pu]"),
+        "yaxis": axis("estimated |V| [pu]"),
+        "shapes": [dotted(min(truths), min(truths), max(truths), max(truths))],
+    }
+    return [
+        Figure("Estimated against true voltages", traces, layout, PER_UNIT, PER_UNIT),
+        spread_of_errors(errors),
     ]
-    made = figure(traces, "epoch", "loss", yaxis_type="log")
-    return Chart(
-        name, made.add_vline(model.manifest["best_epoch"], line={"color": GREY, "dash": "dot", "width": 1})
-    )
+
+
+def _training(model: Estimator, name: str) -> Figure:
+    traces = [
+        trace(
+            loss.replace("_", " "),
+            COLOURS["current" in loss],
+            np.arange(len(values)),
+            np.array(values),
+            line={"width": 1.5} if "validation" in loss else {"width": 1.5, "dash": "dash"},
+        )
+        for loss, values in model.manifest["history"].items()
+        if any(values)
+    ]
+    best = model.manifest["best_epoch"]
+    layout = {
+        "xaxis": axis("epoch"),
+        "yaxis": axis("loss", type="log"),
+        "shapes": [dotted(best, 0, best, 1, yref="paper")],
+    }
+    return Figure(name, traces, layout, COUNT, SIGNIFICANT)
