@@ -187,7 +187,8 @@ class Means:
             ).reshape(-1, 2),
             source=prior.lasting.source,
             steady_share=error.steady_share,
-            current=likeliest.modulus_variance[len(self._feeder.supply.pairs.ends) :],
+            current=likeliest.modulus_variance[len(self._feeder.supply.pairs.ends) :]
+            + error.current_variance,
         )
         clock = prior.devices.shift(self._solved.table.time)
         shift = 0 if clock is None else clock[self._solved.found.converged].mean(axis=0)

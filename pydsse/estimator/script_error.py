@@ -26,6 +26,7 @@ class Discrepancy:
     mean: np.ndarray
     variance: np.ndarray
     angle_variance: np.ndarray
+    current_variance: np.ndarray  # by gauge, in amperes squared
     steady_share: float = assumed.STEADY_SHARE  # of the voltage meters' declared variance
 
     @property
@@ -43,6 +44,7 @@ class ScriptError:
     angle: np.ndarray
     is_service: np.ndarray
     drop: np.ndarray  # from no load, in the feeder's order
+    current: np.ndarray  # by gauge: the variance, in amperes squared, that wrong phases give
 
     @classmethod
     def of(cls, feeder: Feeder, power: np.ndarray) -> "ScriptError":
@@ -87,6 +89,7 @@ class ScriptError:
             (spread * np.abs(own))[walk] ** 2,
             (feeder.base_volts < 1000)[walk],
             drop[:-1].real,
+            _current_variance(feeder, power, order, parent_bus, np.unique(bus[is_tap])),
         )
 
     def _accumulated(self, increments: np.ndarray) -> np.ndarray:
@@ -100,6 +103,7 @@ class ScriptError:
             0 * magnitude,
             magnitude + (assumed.COMMON_IMPEDANCE_SPREAD * self.drop) ** 2,
             self._accumulated(self.angle),
+            self.current,
         )
 
     def given(
@@ -163,5 +167,35 @@ class ScriptError:
             lasting.mean[self.position],
             variance[self.position] + common,
             self._accumulated(scale * self.angle),
+            both[0] * self.current,
             steady_share,
         )
+
+
+def _current_variance(
+    feeder: Feeder, power: np.ndarray, order: np.ndarray, parent: np.ndarray, taps: np.ndarray
+) -> np.ndarray:
+    """A tap or a one-phase device on a wrong phase moves its current in every three-phase element before it."""
+    bus, branches, gauges = feeder.buses.of_node, feeder.branches, feeder.gauges
+    at = bus[branches.ends[np.searchsorted(branches.device, np.arange(len(power)))].min(axis=1)]
+    on_one_of_three = (np.bincount(branches.device, minlength=len(power)) == 1) & (
+        feeder.bus_phases[at] >= 0
+    ).all(axis=1)
+    kva = np.bincount(at, np.abs(power), len(parent))
+    squares = np.bincount(at, np.abs(power) ** 2 * on_one_of_three, len(parent))
+    is_tap = np.isin(np.arange(len(parent)), taps)
+    for each, before in zip(order[:0:-1].tolist(), parent[order[:0:-1]].tolist(), strict=True):
+        kva[before] += kva[each]
+        squares[before] += kva[each] ** 2 if is_tap[each] else squares[each]
+    elements, element = feeder.elements, gauges.element
+    far = elements.first_conductor[element] + elements.width[element] * (elements.terminals[element] > 1)
+    near, beyond = bus[gauges.ends[:, 0]], bus[elements.node[far].clip(max=len(bus) - 1)]
+    fed = np.where(parent[near] == beyond, near, beyond)
+    # Of the three phases, one loses it and one gains it.
+    return (
+        assumed.WRONG_PHASE_PROBABILITY
+        * 2
+        / 3
+        * squares[fed]
+        * (1000 / feeder.base_volts[gauges.ends[:, 0]]) ** 2
+    )
