@@ -40,6 +40,13 @@ def estimate(
     crs: Annotated[
         str | None, Option(metavar="CODE", help="The system of projected coordinates, such as EPSG:2264.")
     ] = None,
+    case: Annotated[
+        Path | None, Option(metavar="DIR", help="Write DIR/Master.dss, an OpenDSS case of one step.")
+    ] = None,
+    at: Annotated[
+        str | None,
+        Option(metavar="TIME", help="That step, such as '2025-06-02 17:30'. By default, the peak."),
+    ] = None,
     report: options.Report = None,
     limits: options.LimitsOfStandard = None,
     standard: options.Standard = None,
@@ -74,6 +81,8 @@ def estimate(
             report=report,
             geojson=geojson,
             crs=crs,
+            case=case,
+            at=at,
             limits=bounds,
             standard=standard and standard.lower(),
             causal=causal,
@@ -86,7 +95,10 @@ def estimate(
         show_json(summary)
     else:
         show_summary(summary)
-    if written := [str(path) for path in (*tables.values(), geojson, report) if path]:
+    written = [str(path) for path in (*tables.values(), geojson, report) if path]
+    if case:
+        written.append(f"{case / 'Master.dss'} (the step at {summary['case']['time']})")
+    if written:
         say(f"Wrote {', '.join(written)}.")
 
 

@@ -75,6 +75,7 @@ class Feeder(ReadOnly):
     capacitor_controls: tuple[CapacitorControl, ...]
     switchgear: tuple[Switchgear, ...]
     unmodelled: tuple[str, ...]  # elements that the native power flow does not reproduce
+    frequency: float = 60.0  # hertz. Format 1 did not keep it
 
     def __repr__(self) -> str:
         return f"<Feeder {self.name}: {len(self.nodes):,} nodes, {len(self.devices):,} devices>"

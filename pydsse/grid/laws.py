@@ -73,6 +73,17 @@ def source_law(model: int, minimum: float, maximum: float, limit_current: bool, 
     return _row((0.0, minimum, maximum), p, q, [0.0, 0.0], 0.0)
 
 
+def response(table: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """(2, branches): p(u) and q(u), given a law for each branch."""
+    region = np.where(u <= table[:, 0], 0, 1 + (u > table[:, 1]) + (u > table[:, 1:3].max(axis=1)))
+    polynomial = table[:, 3:-3].reshape(-1, 4, 2, 3)[np.arange(len(u)), region]
+    shares = np.einsum("bpk,bk->pb", polynomial, u[:, None] ** np.arange(3))
+    shares *= u ** np.where(region == 2, table[:, -3:-1].T, 0)
+    return shares * np.where(
+        (table[:, -1] > 0) & (region > 0), (1 + np.tanh(500 * (u - table[:, -1]))) / 2, 1
+    )
+
+
 def _row(
     edges: Sequence[float], p: np.ndarray, q: np.ndarray, exponents: Sequence[float], cutoff: float
 ) -> Law:

@@ -28,6 +28,7 @@ def read_feeder(script: str) -> Feeder:
     with open_engine(script, check=True) as engine:
         name = script if script in builtin.NAMES else engine.dss.Circuit.Name() or Path(script).stem
         nodes, voltages = engine.nodes(), engine.voltages()
+        frequency = engine.dss.Solution.Frequency()
         devices = read_devices(engine)
         device_names = tuple(device.name for device in devices)
         if twice := [each for each, count in Counter(device_names).items() if count > 1]:
@@ -81,6 +82,7 @@ def read_feeder(script: str) -> Feeder:
         capacitor_controls=capacitor_controls,
         switchgear=switchgear,
         unmodelled=(*(device.name for device in devices if not device.modelled), *strangers),
+        frequency=frequency,
     )
 
 

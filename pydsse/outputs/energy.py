@@ -13,7 +13,7 @@ from pydsse.metering.channels import Channels
 from pydsse.metering.measure import Snapshots, measure
 from pydsse.metering.readings import Readings
 from pydsse.outputs.excursions import Record, Series, Steps
-from pydsse.outputs.loading import losses
+from pydsse.outputs.loading import conducting, losses
 from pydsse.physics.native import Product
 
 
@@ -63,7 +63,7 @@ class BalanceMeters:
     def expected(self, estimate: Estimate, power: np.ndarray) -> np.ndarray:
         """What they would read."""
         parts = []
-        for rows, network in estimate.networks():
+        for rows, network in conducting(estimate):
             steps = slice(None) if len(rows) == len(power) else rows
             voltages, state = estimate.voltages[steps], estimate.state[steps]
             injected = voltages[:, :0]

@@ -12,6 +12,7 @@ from pydsse.grid.feeder import Feeder
 from pydsse.models.estimate import Subject, prepare
 from pydsse.opendss.loading import files_of
 from pydsse.outputs import files
+from pydsse.outputs.cases import CaseStep, Time, master_file, stamp_of
 from pydsse.outputs.geojson import crs_name, feature_collection
 from pydsse.outputs.reports.history import History
 from pydsse.outputs.run import Run
@@ -35,6 +36,8 @@ def estimate_to_files(
     report: staging.PathLike | None = None,
     geojson: staging.PathLike | None = None,
     crs: str | None = None,
+    case: staging.PathLike | None = None,
+    at: Time | None = None,
     limits: tuple[float, float] | None = None,
     standard: str | None = None,
     causal: bool = False,
@@ -63,6 +66,10 @@ def estimate_to_files(
         A file for the assets' table as GeoJSON.
     crs : str, optional
         The system of the script's coordinates, such as "EPSG:2264", if they are not longitude and latitude.
+    case : path, optional
+        A folder for Master.dss, which plain OpenDSS solves to the estimate at one step.
+    at : str or datetime, optional
+        That step, such as "2025-06-02 17:30". By default, that of the peak supply.
     limits : (float, float), optional
         The lowest and highest acceptable voltage, per unit: 0.95 and 1.05, or 0.9 and 1.1 under EN 50160.
     standard : "ansi" or "en50160", optional
@@ -92,17 +99,21 @@ def estimate_to_files(
     """
     tables = tables or {}
     bounds = limits_for(standard, limits)
-    outputs = [out for out in (*tables.values(), report, geojson) if out]
+    master = master_file(case) if case else None
+    outputs = [out for out in (*tables.values(), report, geojson, master) if out]
     files.check_outputs(outputs, inputs_of(feeder_or_model, readings, sensors), force)
     for table, out in tables.items():
         require_table(table, (*TABLES, *WHOLE_TABLES))
         files.check_format(out)
     if crs and not (crs_name(crs) and geojson):
         raise InputError("--crs names the coordinates of --geojson, which is not given")
+    if at is not None and stamp_of(at) and not case:
+        raise InputError("--at names the step of --case, which is not given")
 
     model, given = prepare(feeder_or_model, readings, sensors, layout, device, progress, causal)
     run = Run(given, bounds, standard)
     history = History(run) if report else None
+    case_step = CaseStep(given.time, at) if case else None
     with ExitStack() as publishing, ExitStack() as writing:
         partial = {out: publishing.enter_context(staging.staged_file(out, force)) for out in outputs}
         appends = {
@@ -119,9 +130,12 @@ def estimate_to_files(
             judged = run.add(estimate)
             if history:
                 history.add(estimate, judged)
+            if case_step:
+                case_step.add(estimate)
             progress("estimating", run.done, len(given))
 
         summary = run.summary(model.kind)
+        summary["case"] = case_step.write(partial[master]) if case_step and master else None
         if "events" in tables:
             files.write_whole(whole_table(run.tally, "events"), partial[tables["events"]], tables["events"])
         if "assets" in tables or geojson:

@@ -1,13 +1,16 @@
 """What flows in the lines and transformers: their loading and their losses."""
 
 import weakref
-from functools import cached_property
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
 from typing import ClassVar
 
 import numpy as np
 
 from pydsse.estimator.interface import Estimate
-from pydsse.grid.element import TRANSFORMERS
+from pydsse.grid.changes import with_elements
+from pydsse.grid.element import TRANSFORMERS, Element
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.matrices import GROUND
 from pydsse.grid.network import conductor_currents
@@ -42,9 +45,43 @@ class _Network:
         return Product(matrix, self._state), node[wired], self._elements.conductors[0][wired]
 
 
+def conducting(estimate: Estimate) -> Iterator[tuple[np.ndarray, Feeder]]:
+    """Estimate.networks, with the dead conductors open that run beside live ones.
+
+    The live ones induce a few volts in such a conductor. It is reported at 0 V, which would take a large current.
+    """
+    for rows, network in estimate.networks():
+        voltages = estimate.voltages if len(rows) == len(estimate.time) else estimate.voltages[rows]
+        if voltages.all():
+            yield rows, network
+            continue
+        by_pattern = defaultdict(list)
+        for row, dead in zip(rows.tolist(), (voltages == 0) & network.phase_nodes, strict=True):
+            by_pattern[dead.tobytes()].append(row)
+        for pattern, alike in by_pattern.items():
+            yield np.array(alike), _with_dead_conductors_open(network, pattern)
+
+
+@lru_cache(4)
+def _with_dead_conductors_open(network: Feeder, pattern: bytes) -> Feeder:
+    elements = network.elements
+    owner, terminal, place = elements.conductors
+    is_dead = np.append(np.frombuffer(pattern, bool), np.zeros(len(network.absent_nodes) + 1, bool))[
+        elements.node
+    ]
+    near = np.flatnonzero((terminal == 0) & np.isin(elements.kind, ("line", "reactor"))[owner])
+    near = near[(elements.terminals[owner[near]] == 2) & elements.closed[near]]
+    is_idle = is_dead[near] & is_dead[near + elements.width[owner[near]]]
+    changed: dict[int, Element] = {}
+    for conductor in near[is_idle & np.isin(owner[near], owner[near[~is_idle]])].tolist():
+        element = changed.get(owner[conductor]) or elements[int(owner[conductor])]
+        changed[owner[conductor]] = element.with_open_conductor(1, place[conductor] + 1)
+    return with_elements(network, changed.values()) if changed else network
+
+
 def gauge_currents(estimate: Estimate) -> np.ndarray:
     """(steps, gauges) complex amperes, each step in the network that was then in force."""
-    networks = list(estimate.networks())
+    networks = list(conducting(estimate))
     if len(networks) == 1:
         return _Network.of(networks[0][1]).gauges(estimate.voltages, estimate.state)
     currents = np.empty((len(estimate.time), len(estimate.feeder.gauges.element)), complex)
@@ -56,7 +93,7 @@ def gauge_currents(estimate: Estimate) -> np.ndarray:
 def losses(estimate: Estimate, hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The kW that all elements lose at each step, and the kWh that each loses in steps of these lengths."""
     total, by_element = np.empty(len(hours)), np.zeros(len(estimate.feeder.elements))
-    for rows, network in estimate.networks():
+    for rows, network in conducting(estimate):
         product, node, element = _Network.of(network).conductors
         steps = slice(None) if len(rows) == len(hours) else rows
         voltages = estimate.voltages[steps]
