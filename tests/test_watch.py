@@ -39,7 +39,8 @@ def model(town, tmp_path_factory):
 def _an_inbox(_in_a_scratch_folder, monkeypatch):
     Path("in").mkdir()
     monkeypatch.setattr(inbox, "QUIET_SECONDS", 0)
-    monkeypatch.setattr(publishing.estimates, "page", lambda *_: "")  # the real process draws it
+    monkeypatch.setattr(publishing.estimates, "page", lambda *_: "")  # the real process makes these two
+    monkeypatch.setattr(publishing, "whole_table", lambda *_: pd.DataFrame())
 
 
 def take(subject, **options):
@@ -90,7 +91,7 @@ def test_late_meters_revise_the_past_of_a_bare_feeder(town):
     assert summary()["lowest"] == expected["lowest"] | {"v_pu": pytest.approx(expected["lowest"]["v_pu"])}
 
 
-@pytest.mark.parametrize("export", ["interval", "register", "faster", "jitter", "zone"])
+@pytest.mark.parametrize("export", ["interval", "register", "faster", "jitter"])
 def test_files_of_one_stamp_mean_what_they_would_together(town, model, export):
     scada, meters, layout = town.scada[96:108], town.meters(steps=slice(96, 108)), None
     subject = town.path if export == "interval" else model  # which has not learned the interval
@@ -101,8 +102,6 @@ def test_files_of_one_stamp_mean_what_they_would_together(town, model, export):
         layout = pydsse.Layout(every="15min")
     if export == "jitter":
         scada = scada.set_axis(scada.index + pd.to_timedelta([1, -2, 3] * 4, "s")).rename_axis("time")
-    if export == "zone":
-        layout = pydsse.Layout(timezone="Asia/Kolkata")
     acts = []
     for k, (_, rows) in enumerate(meters.groupby("time")):
         acts += [
@@ -113,6 +112,18 @@ def test_files_of_one_stamp_mean_what_they_would_together(town, model, export):
     assert not named(follow(subject, *acts[:7], layout=layout), "skipped")
     assert not named(follow(subject, *acts[7:], layout=layout), "skipped")
     assert_as_estimated(subject, sorted(Path("in").iterdir()), layout=layout)
+
+
+def test_the_hour_that_comes_twice_may_come_in_several_files(town, model):
+    time = pd.date_range("2025-11-02 05:30", periods=7, freq="30min", tz="UTC", name="time")
+    scada = town.scada[96:103].set_axis(time.tz_convert("America/Chicago"))
+    local, layout = scada.tz_localize(None), pydsse.Layout(timezone="America/Chicago")
+    for k, rows in enumerate([local[:2], local[2:3], local[3:4]]):  # up to the second 01:00
+        rows.to_csv(f"in/{k}.csv")
+    take(model, layout=layout)
+    local[4:].to_csv("in/3.csv")
+    take(model, layout=layout)
+    assert_as_estimated(model, scada)
 
 
 def test_a_number_that_is_cut_is_waited_for(town, model):
@@ -162,13 +173,17 @@ def test_bad_files_are_named_and_the_others_taken(town, model):
     Path("in/letter.txt").write_text("Dear all,\nthe meters follow.\n")
     Path("in/torn.parquet").write_bytes(b"PAR1 and no more")
     scada[9:].tz_localize("UTC").to_csv("in/zone.csv")
+    (scada[9:12] * ([1] * 6 + [1e-3] * 3)).to_csv("in/kilovolts.csv")
+    (scada[9:11] * ([1e3] * 6 + [1] * 3)).to_csv("in/watts.csv")
     scada[:2].shift(freq="70000D").to_csv("in/future.csv")
     for name in ("in/.a.csv.Xy12", "in/b.csv.part", "in/~$b.xlsx", "in/b.tmp"):
         Path(name).write_text("nothing yet")
     if hasattr(os, "mkfifo"):
         os.mkfifo("in/pipe")
     skipped = named(take(model), "skipped")
-    assert set(skipped) == {"number.csv", "letter.txt", "torn.parquet", "zone.csv", "future.csv"}
+    assert set(skipped) == {"letter.txt", "torn.parquet"} | {
+        f"{name}.csv" for name in ("number", "zone", "future", "kilovolts", "watts")
+    }
     assert "7x00" in skipped["number.csv"] and "future" in skipped["future.csv"]
     assert "pydsse-" not in "".join(skipped.values())
     assert {each["file"] for each in summary()["skipped"]} == set(skipped)
@@ -183,6 +198,15 @@ def test_wrong_units_are_skipped_until_an_option_mends_them(town, model):
     take(model, layout=pydsse.Layout(units={"v": "kV"}))
     assert summary()["skipped"] == []
     assert_as_estimated(model, scada)
+
+
+def test_a_blackout_is_not_taken_for_a_wrong_unit(town, model):
+    scada = town.scada[96:108].copy()
+    scada[8:] *= 2e-4
+    notices = follow(model, drop("a.csv", scada[:8]), drop("b.csv", scada[8:]))
+    assert list(named(notices, "taken")) == ["a.csv", "b.csv"]
+    events = assert_as_estimated(model, scada, layout=pydsse.Layout(unit_check=False)).events
+    pd.testing.assert_frame_equal(pd.read_parquet("out/events.parquet"), events, check_dtype=False)
 
 
 def test_a_replaced_file_revises_and_a_moved_one_does_not(town, model):
@@ -211,7 +235,8 @@ def test_options_name_files_without_their_dates(town, model):
     layout = pydsse.Layout(quantities={"volts": "v", "log": "ignore"}, units={"volts": "kV"})
     acts = [drop("head.csv", scada.iloc[:, :6]), drop("volts_2025-05-05.csv", volts[:4])]
     Path("in/log-1.txt").write_text("started\nstopped\n")
-    assert not named(follow(model, *acts, drop("Volts20250506.csv", volts[4:]), layout=layout), "skipped")
+    notices = follow(model, *acts, drop("Volts20250506.csv", volts[4:]), layout=layout)
+    assert not named(notices, "skipped") and named(notices, "note")[None].endswith("named volts")
     assert_as_estimated(model, scada)
 
 
@@ -265,30 +290,30 @@ def test_it_goes_on_after_a_failure_at_any_write(town, model, monkeypatch, is_ki
     take(model)
     scada[9:].to_csv("in/b.csv")
     meters.to_csv("in/ami.csv", index=False)
-    fsync, writes, tries, stop = os.fsync, 0, 1, threading.Event()
+    rename, writes, tries, stop = Path.replace, 0, 1, threading.Event()
 
-    def failing(file):
+    def failing(partial, target):
         nonlocal writes, tries
         if (writes := writes + 1) == tries:
             writes, tries = 0, tries + 1
             found = pd.read_parquet("out/voltages")
             assert not found.duplicated(["time", "node"]).any() and found["time"].nunique() >= 9
             raise Killed if is_killed else OSError(errno.ENOSPC, "No space left on device")
-        fsync(file)
+        rename(partial, target)
 
     def notify(notice):
         assert notice.kind != "skipped", notice.text
         if notice.kind == "taken":
             stop.set()
 
-    monkeypatch.setattr(os, "fsync", failing)
+    monkeypatch.setattr(Path, "replace", failing)
     monkeypatch.setattr(run, "RETRY_SECONDS", 0)
     monkeypatch.setattr(inbox, "TICK_SECONDS", 0.01)
     while not stop.is_set():
         with contextlib.suppress(Killed):
             pydsse.watch(model, "in", "out", stop=stop, notify=notify)
     assert tries > 5
-    monkeypatch.setattr(os, "fsync", fsync)
+    monkeypatch.setattr(Path, "replace", rename)
     for path in Path("in").iterdir():
         path.unlink()
     take(model)

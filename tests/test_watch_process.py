@@ -82,4 +82,5 @@ def test_a_service_takes_files_through_a_kill_and_a_full_disk(start, readings, c
     assert summary()["steps"] == 100 and [each["file"] for each in summary()["skipped"]] == ["bad.csv"]
     assert summary()["lowest"]["v_pu"] >= (np.abs(result.voltages) / result.feeder.base_volts).min() - 1e-3
     assert "100 steps" in Path("out/report.html").read_text(encoding="utf-8")
+    assert "load.671" in pd.read_parquet("out/assets.parquet").to_csv()
     assert list(pd.read_parquet("out/events.parquet")) == list(result.events)

@@ -12,14 +12,15 @@ import pandas as pd
 
 from pydsse.errors import InputError
 from pydsse.grid.feeder import Feeder
+from pydsse.live import units
 from pydsse.live.follower import Follower
 from pydsse.live.publishing import Publisher
+from pydsse.live.repeated_hour import in_their_hour
 from pydsse.live.rows import News, microseconds
 from pydsse.live.state import State
 from pydsse.metering.readings import Readings
 from pydsse.tables.blocks import Block
 from pydsse.tables.names.naming import Namer
-from pydsse.tables.plausibility import check_plausible
 from pydsse.tables.timing.zones import as_index
 
 # A new row can change what the rows before it mean, as when it catches up on a gap.
@@ -72,15 +73,18 @@ class Estimation:
             raise InputError(f"its readings end at {last}, and only the steps after {horizon} can be revised")
         return f"the readings from {first} to {horizon} are too old to revise any estimate"
 
-    def take(self, blocks: Sequence[Block]) -> Update:
+    def take(self, files: Sequence[Sequence[Block]]) -> Update:
         """Once it has caught up. If it raises, the rows are as they were, and `catch_up` puts the tables right."""
+        is_local = self.namer.layout.timezone
+        blocks = in_their_hour(files, self._rows) if is_local else [block for each in files for block in each]
         news = self._rows.news_in(blocks)
         if news.start is None:
             return Update(news)
         rows = self._rows.added(blocks)
+        units.check_files(files, self._rows if self._rows.blocks else rows, self.namer)
         update = Update(news)
         if (readings := rows.readings(self.namer)) is not None:
-            self._check_new_channels(readings)
+            units.check_new_channels(readings, self._follower.filter.marks[-1].sensors, self.namer)
             since = as_index(np.array([news.start]), readings.time.tz)[0] - LOOK_BACK
             update = self._estimate(readings, since, update)
         self._state.save_rows(rows)
@@ -114,14 +118,6 @@ class Estimation:
         if follower.horizon is not None:  # a few earlier rows say what the first mean
             self._rows = self._rows.after(follower.horizon - (follower.present - follower.horizon) / 8)
         return True
-
-    def _check_new_channels(self, readings: Readings) -> None:
-        """Units do not change from file to file, and a real event can look like wrong ones."""
-        known = self._follower.filter.marks[-1].sensors
-        is_new = ~np.isin(readings.sensors.channels.keys, known.channels.keys if known else ())
-        if (is_new := is_new & (readings.counts > 0)).any():
-            new = readings if is_new.all() else readings.columns(is_new)
-            check_plausible(new, self.namer.layout, "A sensors file can rename and scale them")
 
     def _estimate(self, readings: Readings, since: pd.Timestamp | None, update: Update) -> Update:
         if self._readings is not None and readings.sensors.equals(self._readings.sensors):

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,7 @@ class State:
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(target)
+            _sync_folder(target.parent)
         except OSError as error:
             reason = os.strerror(error.errno) if error.errno else error
             raise OSError(f"{target} cannot be written: {reason}") from None
@@ -84,6 +85,13 @@ class State:
                 )
         else:
             self.write_text(path, json.dumps({"format": manifests.FORMATS["watch"], **identity, "files": {}}))
+
+
+def _sync_folder(folder: Path) -> None:
+    """So that a power cut keeps the order of the writes. Some systems cannot."""
+    with suppress(OSError), ExitStack() as stack:
+        stack.callback(os.close, opened_folder := os.open(folder, os.O_RDONLY))
+        os.fsync(opened_folder)
 
 
 def _identity(subject: Feeder | ClassicalEstimator) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Watcher:
         self._publisher = publisher
         self._notify = notify
         self._notes = Notes(notify)
+        self._named_files: set[str] = set()  # that the options name, and that have come
         self._held_since: float | None = None
 
     def work(self) -> None:
@@ -76,6 +77,7 @@ class Watcher:
         """None if that has settled what becomes of the file, for now."""
         namer = self._estimation.namer
         if namer.ignores(known_stem(arrival.path, namer)):
+            self._named_files.add(known_stem(arrival.path, namer))
             self._done([Contents(arrival, is_finished=True)])
             return None
         try:
@@ -121,7 +123,7 @@ class Watcher:
         in_order = sorted(batch, key=lambda each: (each.arrival.modified, each.arrival.name))
         try:
             with noting() as notes:
-                update = self._estimation.take([block for each in in_order for block in each.blocks])
+                update = self._estimation.take([each.blocks for each in in_order])
         except OSError:
             raise
         except Exception as error:
@@ -139,17 +141,29 @@ class Watcher:
             else:
                 self._wait_for(each.arrival, "its last line has no end, and may be cut short")
         self._tell_of(update, batch)
+        self._tell_of_unused_names(batch)
 
     def _tell_of(self, update: Update, batch: Sequence[Contents]) -> None:
         if update.news.replaced:
             names = some_of(each.arrival.path for each in batch)
             text = f"{counted(update.news.replaced, 'earlier reading')} had other values than in {names}, and gave way"
+            if update.start and update.start.tz is None:
+                text += "; if that is because the clocks went back, give --timezone"
             self._notify(Notice("note", text))
         if update.start and update.end:
             text = f"estimated {counted(update.steps, 'step')} from {when(str(update.start))} to {when(str(update.end))}"
             self._notify(
                 Notice("estimated", text + (f", revising {update.revised:,}" if update.revised else ""))
             )
+
+    def _tell_of_unused_names(self, batch: Sequence[Contents]) -> None:
+        """They are misspelt, or their files are still to come."""
+        namer = self._estimation.namer
+        self._named_files |= namer.layout.names & {known_stem(each.arrival.path, namer) for each in batch}
+        try:
+            namer.require_names_used(list(self._named_files))
+        except PydsseError as error:
+            self._notes.tell([f"so far, {error}"])
 
     def _done(self, batch: Sequence[Contents], problem: str | None = None) -> None:
         """With those that are finished, until they change."""
