@@ -64,7 +64,7 @@ def page(history: History, summary: Summary, meter_names: Mapping[str, str] | No
         opening=key(*table.iloc[0][["kind", "name"]])
         if len(table)
         else key(subjects[0].kind, subjects[0].name),
-        search_hint="Search for a customer, bus, transformer or meter",
+        search_hint="Find a customer, bus or transformer",
         spans=history.spans,
         envelopes=history.envelopes(),
         flags=[*events.flags(), *statuses],
@@ -74,7 +74,7 @@ def page(history: History, summary: Summary, meter_names: Mapping[str, str] | No
 def _notices(summary: Summary) -> list[str]:
     notices = []
     if summary["model_warning"]:
-        notices.append(f"The feeder's model looks wrong: {summary['model_warning']}")
+        notices.append(f"The feeder's model looks wrong: {summary['model_warning']}.")
     if not summary["lowest"]:
         notices.append("No step has a voltage.")
     elif not summary["voltage_metered"]:

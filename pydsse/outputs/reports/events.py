@@ -131,7 +131,7 @@ class Events:
             Column("when", stretches, Format("stretch")),
         ]
         text = "Open one to see who lost supply, and the other elements that would explain the same readings."
-        rest = "--events FILE writes every row."
+        rest = "`--events FILE` writes every row."
         return Section(
             "Events", [Table("Outages and switching", columns, keys("event", self._names), text, rest)]
         )

@@ -37,6 +37,7 @@ class History:
         self.voltage = Envelope(spans, len(self._column), PU_RESOLUTION)
         self.power = Envelope(spans, len(feeder.devices))
         self.loading = Envelope(spans, len(tally.loading.names), 0.001)
+        self._state = Envelope(spans, len(feeder.controls), np.array([1e-5 if each.winding else 1 for each in feeder.controlled]))
         self._range = Envelope(spans, 2, PU_RESOLUTION)
         self._balance = Envelope(spans, 4)
         self.meters = Meters(run, spans, self._estimated_channels(readings))
@@ -85,6 +86,7 @@ class History:
             self.loading.add(first, *self.tally.loading.by_asset(judged.gauges))
         if judged.kilowatts is not None:
             self._balance.add(first, np.column_stack(judged.kilowatts))
+        self._state.add(first, estimate.state[:, : self._state.columns])
         self.meters.add(first, estimate)
 
         lowest, highest = (each.reduce(nodes.values, axis=1) for each in (np.fmin, np.fmax))
@@ -97,4 +99,4 @@ class History:
     def envelopes(self) -> dict[str, Envelope]:
         """By the names that the charts' lines use."""
         own = {"voltage": self.voltage, "power": self.power, "loading": self.loading}
-        return {**own, "range": self._range, "balance": self._balance, **self.meters.envelopes()}
+        return {**own, "state": self._state, "range": self._range, "balance": self._balance, **self.meters.envelopes()}

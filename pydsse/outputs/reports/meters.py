@@ -249,7 +249,7 @@ class Meters:
         columns.append(Column("over time", order.tolist(), Format("strip")))
         text = "Suspects first, then the most missing. Over time, gaps are grey and suspect readings red."
         table = Table(
-            "Channels", columns, self._keys(order), text, "--suspects FILE writes each suspect reading."
+            "Channels", columns, self._keys(order), text, "`--suspects FILE` writes each suspect reading."
         )
         chart = TimeChart(
             "Channels with a reading missing",

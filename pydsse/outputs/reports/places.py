@@ -38,6 +38,7 @@ class Places:
         tally = history.tally
         self._feeder = tally.feeder
         self._limits = (tally.limits.low, tally.limits.high)
+        self._controlled = channels.feeder.controlled
         self._has_flows = tally.state.has_flows
         self._aliases = assets.set_index("name")["meters"].dropna().str.split("; ").to_dict()
         self._phases = history.joined(tally.points.phases.T, tally.customers.points.phases.T).T.tolist()
@@ -59,7 +60,13 @@ class Places:
 
     def voltage_chart(self, bus: int, title: str = "Voltage") -> list[TimeChart]:
         """None for a bus that the script does not supply."""
-        return self._voltage(title, self._points_at_bus[bus], self._voltmeters_at_bus[bus])
+        columns = self._points_at_bus[bus]
+        drawn = [tuple(self._phases[k]) for k in columns]
+        voltmeters = [k for k in self._voltmeters_at_bus[bus] if self._phases_read(k) in drawn]
+        return self._voltage(title, columns, voltmeters)
+
+    def _phases_read(self, channel: int) -> tuple[int, int]:
+        return self._phase[self._channels.index[channel]], self._phase[self._channels.other[channel]]
 
     def _voltage(self, title: str, columns: list[int], channels: list[int]) -> list[TimeChart]:
         lines = [
@@ -73,7 +80,7 @@ class Places:
             for k in columns
         ]
         for k in channels:
-            phases = self._phase[self._channels.index[k]], self._phase[self._channels.other[k]]
+            phases = self._phases_read(k)
             label = f"reading, {phase_name(*phases)}" if len(columns) > 1 else "reading"
             colour = phase_colour(*phases) if len(channels) > 1 and len(columns) > 1 else INK
             lines += self._meters.per_unit_lines(k, label, colour)
@@ -119,18 +126,26 @@ class Places:
         return subjects
 
     def _elements(self) -> list[Subject]:
-        loading, buses = self._history.tally.loading, self._feeder.buses.names
-        is_rated = np.isin(np.arange(len(loading.names)), loading.owner) & self._has_flows
+        """The lines and the transformers, and whatever else has a tap or a status."""
+        feeder, loading = self._feeder, self._history.tally.loading
+        rated = {int(loading.element[k]): k for k in np.unique(loading.owner).tolist() if self._has_flows}
+        controls = {control.element: k for k, control in enumerate(self._controlled)}
+        capacitors = np.flatnonzero(feeder.elements.kind == "capacitor").tolist()
         subjects = []
-        for k, (name, element) in enumerate(zip(loading.names, loading.element.tolist(), strict=True)):
-            ends, is_line = self._atlas.element_buses[element], bool(loading.is_line[k])
+        for element in dict.fromkeys([*loading.element.tolist(), *controls, *capacitors]):
+            name, ends = feeder.elements.names[element], self._atlas.element_buses[element]
+            kind = str(feeder.elements.kind[element]).replace("autotrans", "transformer")
             charts = []
-            if is_rated[k]:
-                lines = [Line("worst phase", "loading", k, scale=100)]
-                title = "Current against its rating" if is_line else "Loading against its nameplate"
+            if element in rated:
+                lines = [Line("worst phase", "loading", rated[element], scale=100)]
+                title = "Current against its rating" if kind == "line" else "Loading against its nameplate"
                 charts.append(TimeChart(title, "%", lines, (100,), from_zero=True))
-            if ends and not (is_line and charts):
-                charts += self.voltage_chart(ends[-1], f"Voltage at {buses[ends[-1]]}")
-            kind, related = "line" if is_line else "transformer", keys("meter", self._meters_of[name])
+            if element in controls:
+                label = "tap" if self._controlled[controls[element]].winding else "status"
+                title = "Tap, as a ratio" if label == "tap" else "Status: 0 is open"
+                charts.append(TimeChart(title, "", [Line(label, "state", controls[element])], height=130))
+            if ends and not (kind == "line" and charts):
+                charts += self.voltage_chart(ends[-1], f"Voltage at {feeder.buses.names[ends[-1]]}")
+            related = keys("meter", self._meters_of[name])
             subjects.append(Subject(kind, name, ends, charts, "", related, self._aliases.get(name, ())))
         return subjects

@@ -7,7 +7,7 @@ from pydsse.outputs.excursions import AT_RISK
 from pydsse.outputs.reports.contents import CHANCE, COUNT, PER_UNIT, TIME, Column, Format, Table, keys, stamps
 from pydsse.outputs.tally import Tally
 
-_ASSETS = "--assets FILE writes every row, with more columns."
+_ASSETS = "`--assets FILE` writes every row, with more columns."
 _HOURS = Format("number", 1)
 _SHARE = Format("percent", 1)
 _ENERGY = Format("significant", 4)
@@ -93,7 +93,7 @@ def nodes_table(tally: Tally) -> Table:
         _probability(found.probability[order], found.steps[order]),
     ]
     buses = keys("bus", (tally.feeder.buses.names[bus] for bus in points.bus[order]))
-    rest = "--out FILE writes every node at every step."
+    rest = "`--out FILE` writes every node at every step."
     return Table("Voltage at each node", _filled(columns), buses, "The worst first.", rest)
 
 

@@ -129,7 +129,7 @@ def _scores(rows: list[Row], names: dict[_Model, str]) -> Table:
     for name, (heading, style) in summary_text.shown_scores(rows).items():
         shown = {"%": Format("percent", 1), "d": COUNT}.get(style[-1], SIGNIFICANT)
         columns.append(Column(heading, plain(np.array([row[name] for row in rows], float), 15), shown))
-    return Table("Scores", columns, rest="--json prints every row.")
+    return Table("Scores", columns, rest="`--json` prints every row.")
 
 
 def _sweep(

@@ -69,7 +69,7 @@ def page(validation: Validation) -> str:
         validation_text.tables(validation),
         subjects=_subjects(validation, atlas),
         opening=subjects[0],
-        search_hint="Search for a meter",
+        search_hint="Find a meter",
         spans=spans,
         envelopes=envelopes,
     ).html()
@@ -148,7 +148,7 @@ def _meters_table(meters: pd.DataFrame, subjects: list[str]) -> Table:
         Column.of_figures("readings", meters["readings"], COUNT, is_listed=False),
     ]
     text = "The worst first. A bias is a steady error, of the meter or of the model; the rest is varying."
-    return Table("Hidden meters", columns, subjects, text, "--json prints every row.")
+    return Table("Hidden meters", columns, subjects, text, "`--json` prints every row.")
 
 
 def _error(found: Predictions, predicted: np.ndarray) -> np.ndarray:

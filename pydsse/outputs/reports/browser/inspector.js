@@ -12,8 +12,7 @@ class Inspector {
 
   show(subject, reveal) {
     for (const chart of this.charts) chart.plot.remove();
-    const map = document.querySelector(".map .plot");
-    const locate = map && subject.buses.length > 0 && button("Show on the map", () => map.focus(), { class: "link" });
+    const locate = subject.buses.length > 0 && button("Show on the map", goToMap, { class: "link" });
     const charts = element("div");
     const parts = [
       element("div", { class: "card-head" }, element("span", { class: "kind" }, subject.kind), locate),

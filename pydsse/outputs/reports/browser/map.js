@@ -5,12 +5,21 @@ const SERVICE = "#c3c9d1";
 const DRAWN = 6000; // marks at once. Zooming in shows the rest
 const DIRECTIONS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, 1], ArrowDown: [0, -1] };
 
+function markSize(place, count) {
+  return clamp((0.19 * Math.min(place.clientWidth, 800)) / Math.sqrt(count), 3.5, 13);
+}
+
+function goToMap() {
+  document.querySelector(".map .plot").focus({ preventScroll: true });
+  document.querySelector(".map").scrollIntoView({ block: "nearest" });
+}
+
 class FeederMap {
   constructor(place, map) {
     this.map = map;
     this.view = map.views[0];
     this.extent = [map.x, map.y].map((axis) => axis.reduce((a, b) => Math.max(a, b), 0));
-    this.size = clamp(150 / Math.sqrt(map.x.length), 4, 13);
+    this.size = markSize(place, map.x.length);
     this.plot = new Plot("The map. The arrows go to the next place, Enter opens it, and plus and minus zoom.", this.heightIn(place));
     this.window = this.whole();
     this.ring = this.plot.element.appendChild(element("div", { class: "ring", hidden: "" }));
@@ -117,7 +126,7 @@ class FeederMap {
     const { ranges } = this;
     const inView = subjects.map((_, k) => k).filter((k) => this.isInView(this.positions[k], ranges));
     const shown = inView.slice(0, DRAWN).reverse();
-    const size = Math.max(this.size, clamp(150 / Math.sqrt(inView.length), 4, 11));
+    const size = Math.max(this.size, Math.min(markSize(this.plot.element, inView.length), 11));
     const colours = stops.length
       ? { color: shown.map((k) => values[k]), colorscale: stops.map(({ value, colour }) => [this.share(value), colour]), cmin: stops[0].value, cmax: stops.at(-1).value }
       : { color: shown.map((k) => classes[values[k]].colour) };

@@ -1,6 +1,6 @@
 // A `Table` of contents.py. It holds every row, sorts them all, and shows a page of them.
 
-const PAGE_ROWS = 10;
+const PAGE_ROWS = innerWidth < 600 ? 5 : 10; // a phone shows each row as a list
 const collator = new Intl.Collator("en", { numeric: true });
 
 /** A bar as long as the whole run. Each stretch is a start, an end and a colour. */
@@ -101,7 +101,8 @@ class SortedTable {
     for (const body of [...this.grid.tBodies]) body.remove();
     this.grid.append(...rows.map((row) => this.row(row)));
     const shown = total > PAGE_ROWS ? `Rows ${decimal(this.first + 1)} to ${decimal(this.first + rows.length)} of ${decimal(total)}.` : "";
-    this.count.textContent = `${shown} ${this.table.rest}`.trim();
+    const rest = this.table.rest.split("`").map((part, k) => (k % 2 ? element("code", {}, part) : part));
+    this.count.replaceChildren(shown, " ", ...rest);
     this.back.disabled = this.first === 0;
     this.next.disabled = this.first + PAGE_ROWS >= total;
     this.markSelection();
