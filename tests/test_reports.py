@@ -315,12 +315,15 @@ def test_time_is_thinned_until_the_page_fits_and_keeps_its_extremes(chromium, mo
         assert f"phase 1: {volts.min():.4f} to {volts.max():.4f} pu" in tip
 
 
-def test_a_single_failed_step_still_makes_a_page(chromium):
-    model = Scripted(pydsse.load_feeder("ieee37"), 1)
+def test_a_single_failed_step_of_a_feeder_too_large_for_the_page(chromium, monkeypatch):
+    model = Scripted(pydsse.load_feeder("ieee123"), 1)
     model.voltages[:] = np.nan
+    monkeypatch.setattr(pages, "_CONTENTS_SHARE", 0.001)
     pydsse.estimate_to_files(model, model.readings, report="report.html")
     with opened(chromium, "report.html") as report:
-        assert report.page.inner_text(".notice") == "No step has a voltage."
+        no_voltage, too_large = report.page.locator(".notice").all_inner_texts()
+        assert no_voltage == "No step has a voltage." and "too large for one page" in too_large
+        assert "room for these of all 91. --assets" in report.table("Voltage at each customer").inner_text()
         assert "failed" in report.tip_at(model.readings.index[0])
 
 

@@ -1,6 +1,6 @@
 """The feeder's energy balance: what came in at the head, what the meters counted, and what was lost."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -10,11 +10,10 @@ from pydsse.estimator.equations import bus_tree
 from pydsse.estimator.interface import Estimate
 from pydsse.estimator.prior import nominal_size, supply_limit
 from pydsse.metering.channels import Channels
-from pydsse.metering.measure import Snapshots, measure
 from pydsse.metering.readings import Readings
 from pydsse.outputs.excursions import Record, Series, Steps
-from pydsse.outputs.loading import conducting, losses
-from pydsse.physics.native import Product
+from pydsse.outputs.expected import expected_readings
+from pydsse.outputs.loading import losses
 
 
 class Kilowatts(NamedTuple):
@@ -59,22 +58,6 @@ class BalanceMeters:
             values[:, k] = np.where(np.isnan(values[:, k]), readings.values[:, channel], values[:, k])
         values[np.abs(values) > self._reach] = np.nan
         return values
-
-    def expected(self, estimate: Estimate, power: np.ndarray) -> np.ndarray:
-        """What they would read."""
-        parts = []
-        for rows, network in conducting(estimate):
-            steps = slice(None) if len(rows) == len(power) else rows
-            voltages, state = estimate.voltages[steps], estimate.state[steps]
-            injected = voltages[:, :0]
-            if (self.channels.place == "node").any():
-                injected = Product(network.network, network.state)(voltages, state).take(
-                    network.ports, axis=1
-                )
-            snapshots = Snapshots(voltages, injected, power[steps], power[steps], state, np.ones(len(rows)))
-            parts.append((rows, measure(replace(self.channels, feeder=network), snapshots)))
-        rows, values = zip(*parts, strict=True)
-        return values[0] if len(parts) == 1 else np.vstack(values)[np.argsort(np.concatenate(rows))]
 
 
 def _is_at_devices(channels: Channels) -> np.ndarray:
@@ -144,7 +127,7 @@ class Balance:
         self.lost += by_element
         self.drawn += np.einsum("t,tk->k", steps.hours[good], power.real if good.all() else power.real[good])
 
-        read, expected = meters.read(readings), meters.expected(estimate, power)
+        read, expected = meters.read(readings), expected_readings(meters.channels, estimate)
         absent, at_devices = np.isnan(read), 1.0 * (meters.inward == 0)
         read[absent] = expected[absent] = 0
         head = np.flatnonzero(meters.inward)

@@ -37,7 +37,9 @@ class History:
         self.voltage = Envelope(spans, len(self._column), PU_RESOLUTION)
         self.power = Envelope(spans, len(feeder.devices))
         self.loading = Envelope(spans, len(tally.loading.names), 0.001)
-        self._state = Envelope(spans, len(feeder.controls), np.array([1e-5 if each.winding else 1 for each in feeder.controlled]))
+        self._state = Envelope(
+            spans, len(feeder.controls), np.array([1e-5 if each.winding else 1 for each in feeder.controlled])
+        )
         self._range = Envelope(spans, 2, PU_RESOLUTION)
         self._balance = Envelope(spans, 4)
         self.meters = Meters(run, spans, self._estimated_channels(readings))
@@ -99,4 +101,10 @@ class History:
     def envelopes(self) -> dict[str, Envelope]:
         """By the names that the charts' lines use."""
         own = {"voltage": self.voltage, "power": self.power, "loading": self.loading}
-        return {**own, "state": self._state, "range": self._range, "balance": self._balance, **self.meters.envelopes()}
+        return {
+            **own,
+            "state": self._state,
+            "range": self._range,
+            "balance": self._balance,
+            **self.meters.envelopes(),
+        }

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 
 from pydsse.estimator.interface import Estimate
-from pydsse.metering.measure import Snapshots, measure, wrapped
+from pydsse.metering.measure import wrapped
 from pydsse.metering.quantities import ANGLES, QUANTITY
+from pydsse.outputs.expected import expected_readings
 from pydsse.outputs.reports.contents import (
     ALARM,
     CAUTION,
@@ -34,7 +35,6 @@ from pydsse.outputs.reports.maps import Atlas
 from pydsse.outputs.reports.spans import PU_RESOLUTION, Envelope, Spans, three_digits
 from pydsse.outputs.run import Run
 from pydsse.outputs.summary import Summary
-from pydsse.physics.native import Product
 
 _HEALTH = (Colour(ALARM, "suspect"), Colour(CAUTION, "10% or more missing"), Colour(PALE, "sound"))
 _MANY_MISSING = 0.1
@@ -75,17 +75,7 @@ class Meters:
     def _measured(self, estimate: Estimate) -> np.ndarray:
         """What the other channels would read. An angle is put within half a turn of its reading."""
         channels = self.channels[self._others]
-        expected = np.empty((len(estimate.time), len(channels)))
-        unknown = np.broadcast_to(complex(np.nan, np.nan), (len(expected), len(estimate.devices)))
-        for rows, network in estimate.networks():
-            steps = slice(None) if len(rows) == len(expected) else rows
-            voltages, state = estimate.voltages[steps], estimate.state[steps]
-            injected = voltages[:, :0]
-            if (channels.of("p", "q") & (channels.place == "node")).any():
-                injected = Product(network.network, network.state)(voltages, state)[:, network.ports]
-            power = (unknown if estimate.power is None else estimate.power)[steps]
-            snapshots = Snapshots(voltages, injected, power, power, state, np.ones(len(rows)))
-            expected[steps] = measure(replace(channels, feeder=network), snapshots)
+        expected = expected_readings(channels, estimate)
         if (angles := channels.of(*ANGLES)).any():
             steps = self._readings.time.get_indexer(estimate.time)
             read = self._readings[steps[0] : steps[-1] + 1].columns(self._others[angles]).values
@@ -185,7 +175,7 @@ class Meters:
                 "Read and expected", QUANTITY[quantity].unit, lines, holds_readings=True, height=240
             )
             text = (
-                "A suspect reading disagrees with the others, and was left out." if self._flagged[k] else ""
+                "Its suspects disagree with the other meters, and were left out." if self._flagged[k] else ""
             )
             own = meter_names.get(name) or meter_names.get(name.partition(":")[2])
             subjects.append(

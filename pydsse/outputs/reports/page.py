@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import resources
 
@@ -10,16 +10,18 @@ import jinja2
 import plotly.offline
 
 from pydsse.outputs import summary_text
+from pydsse.outputs.reports.abridging import abridged
 from pydsse.outputs.reports.contents import Section, Subject
 from pydsse.outputs.reports.packing import packed_contents, packed_series
 from pydsse.outputs.reports.spans import Envelope, Flag, Spans
 
 MOST_BYTES = 15_000_000
+_CONTENTS_SHARE = 0.7  # of the room beside plotly, so that some is left for the time
 
 
 @dataclass(frozen=True)
 class Page:
-    """Its heading reads "`title` of `feeder`". Facts that have a topic lead, and the subjects' panel follows the first section."""
+    """Its heading reads "`title` of `feeder`". Facts that have a topic lead."""
 
     title: str
     feeder: str
@@ -36,18 +38,34 @@ class Page:
     flags: Sequence[Flag] = ()
 
     def html(self) -> str:
-        contents = {"sections": self.sections, "subjects": self.subjects, "opening": self.opening}
-        leading = [fact for fact in self.facts if fact.topic] or self.facts
+        """At most MOST_BYTES long. Time is thinned first, and only then are places left out."""
+        library = plotly.offline.get_plotlyjs()
+        page, rows = self, len(self.subjects)
+        while len(contents := page._contents()) > _CONTENTS_SHARE * (MOST_BYTES - len(library)) and rows > 1:
+            rows //= 2
+            sections, subjects = abridged(self.sections, self.subjects, self.opening, rows)
+            notice = (
+                f"The feeder is too large for one page, which has the worst {rows:,} of each kind of place."
+            )
+            page = replace(self, sections=sections, subjects=subjects, notices=[*self.notices, notice])
+
+        facts = sorted(self.facts, key=lambda fact: not fact.topic)
+        leading = max(sum(bool(fact.topic) for fact in facts), 3) if facts[0].topic else len(facts)
         parts = {
-            "page": self,
-            "leading": leading,
-            "further": [fact for fact in self.facts if fact not in leading],
+            "page": page,
+            "leading": facts[:leading],
+            "further": facts[leading:],
             "anchors": [section.anchor for section in self.sections],
-            "contents": packed_contents(contents),
-            "plotly": plotly.offline.get_plotlyjs(),
+            "contents": contents,
+            "plotly": library,
         }
         room = MOST_BYTES - len(_template().render(parts, series="").encode())
         return _template().render(parts, series=packed_series(self.spans, self.envelopes, self.flags, room))
+
+    def _contents(self) -> str:
+        return packed_contents(
+            {"sections": self.sections, "subjects": self.subjects, "opening": self.opening}
+        )
 
 
 @cache

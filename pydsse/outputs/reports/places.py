@@ -40,7 +40,11 @@ class Places:
         self._limits = (tally.limits.low, tally.limits.high)
         self._controlled = channels.feeder.controlled
         self._has_flows = tally.state.has_flows
-        self._aliases = assets.set_index("name")["meters"].dropna().str.split("; ").to_dict()
+        listed, known = assets.set_index("name")["meters"].dropna().to_dict(), set(channels.names)
+        self._aliases = {
+            name: [each for each in meters.split("; ") if each not in known]
+            for name, meters in listed.items()
+        }
         self._phases = history.joined(tally.points.phases.T, tally.customers.points.phases.T).T.tolist()
         self._base_volts = history.joined(tally.points.base_volts, tally.customers.points.base_volts).tolist()
         self._points_at_bus = _grouped(tally.points.bus)

@@ -4,7 +4,18 @@ import numpy as np
 import pandas as pd
 
 from pydsse.outputs.excursions import AT_RISK
-from pydsse.outputs.reports.contents import CHANCE, COUNT, PER_UNIT, TIME, Column, Format, Table, keys, stamps
+from pydsse.outputs.reports.contents import (
+    CHANCE,
+    COUNT,
+    PER_UNIT,
+    TIME,
+    Column,
+    Format,
+    Table,
+    Tone,
+    keys,
+    stamps,
+)
 from pydsse.outputs.tally import Tally
 
 _ASSETS = "`--assets FILE` writes every row, with more columns."
@@ -13,12 +24,12 @@ _SHARE = Format("percent", 1)
 _ENERGY = Format("significant", 4)
 
 
-def _tones(is_outside: np.ndarray) -> list:
+def _tones(is_outside: np.ndarray) -> list[Tone]:
     return np.where(is_outside, "alarm", "").tolist()
 
 
-def _words(heading: str, values: pd.Series, **more: object) -> Column:
-    return Column(heading, values.astype(object).where(values.notna(), None).tolist(), **more)  # type: ignore[arg-type]
+def _words(heading: str, values: pd.Series, tones: list[Tone]) -> Column:
+    return Column(heading, values.astype(object).where(values.notna(), None).tolist(), tones=tones)
 
 
 def _probability(probability: np.ndarray, steps: np.ndarray) -> Column:
@@ -50,7 +61,6 @@ def customers_table(tally: Tally, customers: pd.DataFrame) -> Table:
         Column("highest at", stamps(customers["highest_time"]), TIME, is_listed=False),
         Column.of_figures("nominal volts", customers["nominal_volts"], COUNT, is_listed=False),
         Column.of_figures("kWh drawn", customers["kwh"], _ENERGY, is_listed=False),
-        _words("meters", customers["meters"], is_listed=False),
     ]
     text = f"The worst first. The probability is that of having truly been outside {low:g} to {high:g} pu."
     return Table(

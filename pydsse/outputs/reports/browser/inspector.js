@@ -17,6 +17,7 @@ class Inspector {
     const parts = [
       element("div", { class: "card-head" }, element("span", { class: "kind" }, subject.kind), locate),
       element("h2", {}, subject.name),
+      subject.kind !== "bus" && subject.aliases.length > 0 && element("p", {}, `Metered as ${subject.aliases.join(", ")}`),
       subject.text && element("p", {}, subject.text),
       charts,
       this.figures(subject),

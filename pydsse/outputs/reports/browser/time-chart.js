@@ -3,6 +3,7 @@
 const OUTAGE = "#3b3550";
 const NO_ROWS = "#c3c9d1";
 const SHAPES = { estimate: "line", readings: "dots", suspects: "dots" };
+const FIGURES = { tickmode: "auto", nticks: 6, exponentformat: "SI", minexponent: 6, separatethousands: true };
 
 class TimeChart {
   /** Charts in one `group` zoom together. */
@@ -129,11 +130,13 @@ class TimeChart {
       ...shown.filter((line) => line.style !== "estimate").flatMap((line) => readingTraces(line, range, spans.length)),
     ];
     const line = { color: ALARM, width: 1, dash: "dash" };
+    const ticks = { ticks: "outside", tickcolor: RULE, tickangle: 0, nticks: Math.ceil(this.plot.element.clientWidth / 85) };
+    if (time.count === 1) Object.assign(ticks, { tickvals: time.text.middle, ticktext: [literal(time.describe(0))] });
     return this.plot.draw(traces, {
       hovermode: false,
       margin: { l: 48, r: 4, t: 4, b: 34 },
-      xaxis: { type: "date", range: this.range.map(isoTime), showline: true, showgrid: false, ticks: "outside", tickcolor: RULE, tickangle: 0, nticks: Math.ceil(this.plot.element.clientWidth / 85) },
-      yaxis: { range, fixedrange: true, tickmode: "auto", nticks: 6, overlaying: "y2", exponentformat: "SI", minexponent: 6, separatethousands: true },
+      xaxis: { type: "date", range: this.range.map(isoTime), showline: true, showgrid: false, ...ticks },
+      yaxis: { range, fixedrange: true, overlaying: "y2", ...FIGURES },
       yaxis2: { range: [0, 1], fixedrange: true, visible: false },
       shapes: this.chart.limits.map((y) => ({ type: "line", xref: "paper", x0: 0, x1: 1, y0: y, y1: y, line })),
     });

@@ -54,7 +54,7 @@ function readingTraces({ low, high, colour, style, mean_ms }, [bottom, top], spa
     }
   }
   const isSuspect = style === "suspects";
-  const size = isSuspect ? 6 : clamp(40 / Math.sqrt(spansInView), 1.6, 5);
+  const size = isSuspect ? 6 : clamp(40 / Math.sqrt(spansInView), 2, 5);
   const arrow = ([, value]) => (value < bottom ? "triangle-down" : value > top ? "triangle-up" : null);
   const marker = {
     color: colour,
