@@ -209,3 +209,16 @@ def test_an_estimate_warns_of_a_wrong_script_only(town, cli):
 def test_a_steady_mistake_is_named(town, mistake, sign):
     path = write("mistaken.dss", script(f"{WRONG}\n{mistake}"))
     assert sign in pydsse.estimate_to_files(path, [town.scada, town.meters()])["model_warning"]
+
+
+def test_a_regulator_keeps_its_settings_when_the_meters_beyond_it_are_hidden(opendss, tmp_path):
+    """The head's Q then says a little of the tap, through the load's law, and says it wrongly at every step."""
+    regulator = (
+        "edit transformer.h0 wdg=1 bus=raised.1\n"
+        "new transformer.reg phases=1 buses=[m0.1 raised.1] kvs=[7.2 7.2] kvas=[900 900] xhl=0.01\n"
+        "new regcontrol.reg transformer=reg winding=2 vreg=121 band=2 ptratio=60\n"
+    )
+    field = Field(tmp_path, lambda path: Reference(path, tmp_path), steps=STEPS, errors=regulator, seed=2)
+    path = write("believed.dss", script(regulator + "edit load.h0 model=2 pf=0.8"))
+    found = pydsse.validate(path, [field.scada, field.meters()], groups=2)
+    assert found.meters.query("channel == 'v:load.h0'")["mae_pu"].max() < 0.015

@@ -58,6 +58,7 @@ TAP_RANGE = (0.75, 1.25)  # a reported ratio outside this is a fault, such as a 
 
 # Controls. Spreads are in their own steps
 TAP_SPREAD = 8.0
+SHOWN_TAP_SPREAD = 2.0  # readings that leave more cannot tell whether a tap is in its band
 OTHER_STATUS_PROBABILITY = {"capcontrol": 0.5, "": 0.05}  # than the script's, by what moves the bank
 POSITION_TOLERANCE = 0.2  # how far a wrong script can shift the apparent position
 LINEAR_CONTROL_ERROR = 1e-3  # of a channel's size: no reading is more exact than a survey's linear controls

@@ -179,7 +179,9 @@ def decide(
             _relay_moves(joint, bands[j], column, changes) if j in bands else None,
         )
         if learns:
-            chain.learn(controls, control, step, is_tap)
+            # With no meter beyond it, a tap shows only in the loads' laws, whose errors add up over the steps.
+            is_shown = joint.covariance[:, column, column].min() < assumed.SHOWN_TAP_SPREAD**2
+            chain.learn(controls, control, step, is_tap, is_shown)
         belief = chain.posterior(controls, control, step, beliefs, problem.prior.independent, smooths, kept)
         chosen = (belief.cumsum(axis=1) < 0.5).sum(axis=1)
         is_reported = (
@@ -318,13 +320,17 @@ class _Chain:
                 belief *= self._moves[0] + assumed.UNREGULATED_PROBABILITY
         return belief / belief.sum(axis=1, keepdims=True)
 
-    def learn(self, controls: Controls, control: int, step: float, is_tap: bool) -> None:
-        """Whether it follows its relay, how often else it changes, and where it usually is."""
+    def learn(self, controls: Controls, control: int, step: float, is_tap: bool, is_shown: bool) -> None:
+        """Whether it follows its relay, how often else it changes, and where it usually is.
+
+        Unless some reading or report shows its position, a tap is taken to follow its relay.
+        """
         likelihood = self._reports * self._readings
         usual = self._usual(
             controls.usual[control] / step, assumed.TAP_SPREAD if is_tap else controls.spread[control]
         )
-        options = list(itertools.product(assumed.CHANGE_HOURS, {False, self._moves is not None}))
+        has_relay = self._moves is not None
+        options = list(itertools.product(assumed.CHANGE_HOURS, {has_relay and not is_shown, has_relay}))
 
         def log_probability(option: tuple[float, bool]) -> float:
             against = (
