@@ -31,7 +31,7 @@ class Staged(Scripted):
         row |= {"likeliest": "transformer.h1", "element": "transformer.h1 or line.h1"}
         for estimate in super().chunks(readings, size, uncertainty):
             time = estimate.time.intersection(readings.time[OUTAGE])
-            rows = [row | {"begins": each == readings.time[OUTAGE.start]} for each in time]
+            rows = [row] * len(time)
             yield dataclasses.replace(estimate, incidents=incidents_table(time, rows))
 
 

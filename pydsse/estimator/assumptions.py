@@ -65,6 +65,28 @@ LINEAR_CONTROL_ERROR = 1e-3  # of a channel's size: no reading is more exact tha
 CHANGE_HOURS = (2000.0, 100.0, 12.0, 2.0)  # between changes that no relay explains
 UNREGULATED_PROBABILITY = 1e-3  # that a regulator does not follow the script's settings
 
+# Outages and switching. Rates are in a year
+SWITCH_OPENINGS = 0.5  # of a switch, a fuse or a recloser
+LINE_OPENINGS = 0.1  # of a primary line, whose fuse a script seldom shows
+OTHER_OPENINGS = 0.02  # of a transformer or a service
+ONE_CONDUCTOR = 0.3  # times as often, for each conductor alone
+SUPPLY_LOSSES = 0.5
+TRANSFERS = 2.0  # through each tie
+LOOPS = 0.5
+BANK_FAILURES = 0.5
+SILENCES = 2.0  # times as often as a section goes off, its meters alone stop
+OUTAGE_HOURS = 3.0
+SWITCHING_HOURS = 24.0
+DROPOUT_SHARE = (0.1, 2.0)  # a beta distribution: of the meters that stop by chance at one step
+FILLED_SHARE = 0.01  # of such silences that are written as zeros
+HEARD_WITHOUT_SUPPLY = 3e-3  # that a meter in a dead section shows supply, being on another in truth
+SUPPLIED_VOLTAGE = 0.8  # of the usual. Below half of that, a meter shows no supply
+INTERRUPTION_VOLTAGE = 0.1  # below which a node is dead, as in IEEE 1159
+FLOW_STEP_DEGREES = 6.0  # of Student's t, for the flows' change from step to step
+PATTERN_SPREAD = 1.0  # of a change's effect, against that at the mean load
+SWITCHING_ERROR = 0.05  # a share of what switching does to a flow, from wrong phases and unrecorded energy
+LASTING_EVIDENCE = 4.5  # in log-odds: what an error of three sigmas gives a wrong network at every step
+
 # The script
 PRIMARY_IMPEDANCE_SPREAD = 0.1
 SERVICE_IMPEDANCE_SPREAD = 0.3

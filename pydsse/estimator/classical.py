@@ -17,6 +17,9 @@ from pydsse.estimator.fitting import fit_prior
 from pydsse.estimator.interface import Estimate, Estimator, chunk_steps
 from pydsse.estimator.prior import Prior
 from pydsse.estimator.smoother import Belief, Problems, Window
+from pydsse.estimator.switching.course import Memory, causal_course, smoothed_course
+from pydsse.estimator.switching.model import Model
+from pydsse.estimator.switching.outcome import concluded, without_cut_off
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.readings import Readings
@@ -30,13 +33,19 @@ class ClassicalEstimator(Estimator):
     def __init__(self, kind: str, sensors: Sensors, prior: Prior) -> None:
         super().__init__(kind, sensors)
         self.prior = prior
-        self._last: tuple[Problems, bool] | None = None
+        self._last: tuple[Model, bool] | None = None
 
     @classmethod
     def fitted(cls, kind: str, history: Readings, progress: Progress = silent, live: bool = True) -> Self:
         """`kind` is wls, bayes or nominal. `live=False` says that unreported controls stay where the script has them."""
         with one_blas_thread():
-            return cls(kind, history.sensors, fit_prior(kind, history, progress, live))
+            fitted = cls(kind, history.sensors, fit_prior(kind, history, progress, live))
+            course = smoothed_course(fitted._model(history.sensors, history.time), history)
+            if (
+                usual := course.without_events()
+            ) is not history and usual.counts.sum() > history.counts.sum() / 2:
+                fitted = cls(kind, history.sensors, fit_prior(kind, usual, progress, live))
+        return fitted
 
     def __getstate__(self) -> dict[str, Any]:
         """The solver's native tables cannot be copied. They are built again on first use."""
@@ -59,28 +68,39 @@ class ClassicalEstimator(Estimator):
 
     def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
         """Every estimate uses earlier and later readings, unless the prior takes each step alone."""
-        problems, clocks = self._problems(readings.sensors, readings.time), Clocks(readings)
+        course, belief = smoothed_course(self._model(readings.sensors, readings.time), readings), Belief()
         look_ahead = 0 if self.prior.independent else LOOK_AHEAD
-        rows = max(chunk_steps(self.feeder) // clocks.span, 8 * LOOK_AHEAD)
-        belief = Belief()
-        for first in range(0, clocks.rows, rows):
-            tables = clocks.tables(np.arange(first, min(first + rows + look_ahead, clocks.rows)))
-            result = Window(problems, tables, belief, min(rows, len(tables[0]))).solve(_wanted(uncertainty))
-            belief, estimate = result.belief, results.estimate_of(result, uncertainty)
-            yield from (estimate[start : start + size] for start in range(0, len(estimate.time), size))
+        for steps, state in course.runs():
+            problems, clocks = course.model.network(state).problems, Clocks(course.between_changes(steps))
+            rows = max(chunk_steps(self.feeder) // clocks.span, 8 * LOOK_AHEAD)
+            done = steps.start
+            for first in range(0, clocks.rows, rows):
+                tables = clocks.tables(np.arange(first, min(first + rows + look_ahead, clocks.rows)))
+                tables = [without_cut_off(table, course.model, state) for table in tables]
+                result = Window(problems, tables, belief, min(rows, len(tables[0]))).solve(
+                    _wanted(uncertainty)
+                )
+                estimate = concluded(results.estimate_of(result, uncertainty), course, done)
+                belief, done = result.belief, done + len(estimate.time)
+                yield from (estimate[start : start + size] for start in range(0, len(estimate.time), size))
 
     def advance(
         self, belief: Belief, readings: Readings, uncertainty: bool = True
     ) -> tuple[Belief, Estimate]:
         """From the belief before these arrived readings to that after them. No estimate uses a later reading."""
-        table, means = causal_tables(readings, self.prior.source.process.step_hours)
-        window = Window(
-            self._problems(readings.sensors, readings.time), [table], belief, causal=True, means=means
-        )
-        result = window.solve(_wanted(uncertainty))
-        return result.belief, results.estimate_of(result, uncertainty)
+        model = self._model(readings.sensors, readings.time)
+        course, memory = causal_course(model, readings, Memory.from_record(belief.switching))
+        parts = []
+        for steps, state in course.runs():
+            table, means = causal_tables(course.readings[steps], self.prior.source.process.step_hours)
+            table, *means = (without_cut_off(each, model, state) for each in (table, *means))
+            window = Window(model.network(state).problems, [table], belief, causal=True, means=means)
+            result = window.solve(_wanted(uncertainty))
+            belief = result.belief
+            parts.append(concluded(results.estimate_of(result, uncertainty), course, steps.start))
+        return replace(belief, switching=memory.as_record()), Estimate.joined(iter(parts), readings.time)
 
-    def _problems(self, sensors: Sensors, time: pd.DatetimeIndex) -> Problems:
+    def _model(self, sensors: Sensors, time: pd.DatetimeIndex) -> Model:
         """Kept for the next call, which in service brings the same sensors."""
         knows_clock = self.prior.devices.knows_clock_of(time)
         if not knows_clock:
@@ -89,7 +109,7 @@ class ClassicalEstimator(Estimator):
                 PydsseWarning,
                 stacklevel=2,
             )
-        if self._last and self._last[1] == knows_clock and _alike(self._last[0].sensors, sensors):
+        if self._last and self._last[1] == knows_clock and _alike(self._last[0].problems.sensors, sensors):
             return self._last[0]
         prior = self.prior
         if not knows_clock:
@@ -102,7 +122,7 @@ class ClassicalEstimator(Estimator):
             self.sensors.share[index], sensors.share
         )
         meters = replace(meters, noise=np.where(same, meters.noise, 1), slow_noise=meters.slow_noise * same)
-        self._last = Problems(prior, sensors, meters), knows_clock
+        self._last = Model(Problems(prior, sensors, meters)), knows_clock
         return self._last[0]
 
 

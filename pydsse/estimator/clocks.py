@@ -106,7 +106,7 @@ class Clocks:
         self._origin = start - self.span if start else 0  # the step at which the first row starts
         self.rows = -((self._origin - len(readings)) // self.span)
 
-    def tables(self, rows: np.ndarray) -> list[Table]:
+    def tables(self, rows: np.ndarray, levels: int | None = None) -> list[Table]:
         """Some rising rows of the first clock, and those of the others that have a step in them."""
         readings = self._readings
         if all(series.span == 1 for series in readings.series):
@@ -115,13 +115,19 @@ class Clocks:
             return [Table.of_all_channels(readings.time[rows], rows, values)]
         tables = []
         earlier: np.ndarray | None = None
-        for clock in self._clocks:
+        for clock in self._clocks[:levels]:
             starts = (self._origin + self.span * rows[:, None] + np.arange(0, self.span, clock[0])).ravel()
             starts = starts[(starts + clock[0] > 0) & (starts < len(readings))]
             parent = None if earlier is None else np.searchsorted(earlier, starts, "right") - 1
             tables.append(replace(self._table(clock, starts), parent=parent))
             earlier = starts
         return tables
+
+    def steps_of(self, rows: np.ndarray) -> slice:
+        """Of consecutive rows of the first clock."""
+        return slice(
+            max(self._origin + self.span * int(rows[0]), 0), self._origin + self.span * (int(rows[-1]) + 1)
+        )
 
     def rows_with_readings(self) -> np.ndarray:
         """Of the first clock."""

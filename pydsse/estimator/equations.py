@@ -39,6 +39,18 @@ def bus_tree(feeder: Feeder) -> tuple[np.ndarray, np.ndarray]:
     return scipy.sparse.csgraph.breadth_first_order(graph, root, directed=False)
 
 
+def node_parents(feeder: Feeder) -> np.ndarray:
+    """For each node, the phase node of its bus's parent that it is most strongly coupled to, or −1."""
+    bus, y = feeder.buses.of_node, feeder.network
+    upstream = np.flatnonzero(
+        (bus_tree(feeder)[1][bus[y.row]] == bus[y.column]) & feeder.phase_nodes[y.column]
+    )
+    upstream = upstream[np.argsort(np.abs(y.value[upstream]))]
+    parent = np.full(len(bus), -1)
+    parent[y.row[upstream]] = y.column[upstream]  # the strongest coupling is written last
+    return parent
+
+
 class Equations:
     """The solver for these channels, with a variable for each of the `doubtful` controls.
 

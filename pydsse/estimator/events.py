@@ -1,11 +1,12 @@
 """Events, from what is abnormal at each step."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 
 _INCIDENT_TYPES = {
-    "hours": float,  # since the step before
-    "begins": bool,  # it was not so at the step before
+    "hours": float,  # since the step before, or 0 at the very first
     "kind": str,  # outage, transfer, loop, capacitor or regulator
     "likeliest": str,  # the one element that the estimate takes
     "element": str,  # all that the readings leave open, as "line.a or line.b.2 via line.tie"
@@ -16,7 +17,7 @@ _INCIDENT_TYPES = {
 _NO_INCIDENTS = pd.DataFrame({name: pd.Series([], dtype=kind) for name, kind in _INCIDENT_TYPES.items()})
 
 
-def incidents_table(time: pd.DatetimeIndex, rows: list[dict[str, object]]) -> pd.DataFrame:
+def incidents_table(time: pd.Index, rows: list[dict[str, Any]]) -> pd.DataFrame:
     """`time` has the step of each row."""
     table = (
         pd.DataFrame(rows)[list(_INCIDENT_TYPES)].astype(_INCIDENT_TYPES)
@@ -34,7 +35,8 @@ def events(incidents: pd.DataFrame) -> pd.DataFrame:
     """
     table = incidents.sort_values(["kind", "likeliest", "time"], ignore_index=True)
     identity = table[["kind", "likeliest"]]
-    begins = table["begins"] | (identity != identity.shift()).any(axis=1)
+    is_later = table["time"].diff() / pd.Timedelta(hours=1) > 1.001 * table["hours"]
+    begins = is_later | (identity != identity.shift()).any(axis=1)
     steps = table.assign(kwh=table["kw"] * table["hours"]).groupby(np.cumsum(begins.to_numpy()))
     surest = table.loc[steps["probability"].idxmax()].set_index(steps.size().index)
     found = {

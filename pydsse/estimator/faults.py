@@ -94,7 +94,7 @@ def solve_robustly(
     faults.put(np.searchsorted(faults.steps, earlier.steps), earlier)
     again = np.flatnonzero(doubted[faults.steps])
     before = faults[again]
-    after = _likeliest(
+    after, _ = _likeliest(
         problem, given[before.steps], before, decided, None if broken is None else broken[before.steps]
     )
     faults.put(again, after)
@@ -106,10 +106,18 @@ def solve_robustly(
     return found, faults[faults.rejected.any(axis=1) | faults.widening.any(axis=1)]
 
 
+def log_probability(problem: Problem, given: Observations) -> np.ndarray:
+    """Of each step's readings in a survey, together with their likeliest faults."""
+    return _likeliest(problem, given, Faults.none(problem, np.arange(len(given))), False, None)[1]
+
+
 def _likeliest(
     problem: Problem, given: Observations, start: Faults, decided: bool, broken: np.ndarray | None
-) -> Faults:
-    """Meters that are filled with zeros agree with each other, so that is tried as a second starting point."""
+) -> tuple[Faults, np.ndarray]:
+    """And each step's log-probability with them.
+
+    Meters that are filled with zeros agree with each other, so that is tried as a second starting point.
+    """
     everything = np.arange(len(given))
     best = start[everything]
     best.rejected |= problem.implausible(given.values)
@@ -125,9 +133,11 @@ def _likeliest(
         search = _Search(
             problem, given[rows], second, decided, None if broken is None else broken[rows], filled=True
         )
-        better = search.run() + np.log(assumed.DEAD_PROBABILITY) > log_probability[rows]
+        if_filled = search.run() + np.log(assumed.DEAD_PROBABILITY)
+        better = if_filled > log_probability[rows]
         best.put(rows[better], second[better])
-    return best
+        log_probability[rows[better]] = if_filled[better]
+    return best, log_probability
 
 
 def _log_normal(error: np.ndarray, variance: np.ndarray) -> np.ndarray:
@@ -150,16 +160,17 @@ class _Search:
         self._decided, self._broken, self._filled = decided, broken, filled
 
     def run(self) -> np.ndarray:
-        """Returns each step's log-probability where it ends."""
+        """Returns each step's log-probability where it last converged."""
         faults, problem = self._faults, self._problem
-        log_probability = np.zeros(len(self._given))
+        log_probability = np.full(len(self._given), -np.inf)
         active = np.arange(len(self._given))
         for turn in range(MAX_PASSES):
             now, given = faults[active], self._given[active]
             found = problem.judge(now.applied_to(given, np.arange(len(active))), _JUDGING, self._decided)
             row, channel, gain, log_density = self._reading_gains(given.values, now, found, active)
-            log_probability[active] = found.log_evidence + problem.log_prior_of(now.widening).sum(axis=1)
-            np.add.at(log_probability, active[row], np.where(now.rejected[row, channel], log_density, 0))
+            reached = found.log_evidence + problem.log_prior_of(now.widening).sum(axis=1)
+            np.add.at(reached, row, np.where(now.rejected[row, channel], log_density, 0))
+            log_probability[active] = np.where(found.converged, reached, log_probability[active])
             changed = np.zeros(len(active), bool)
             if turn < MAX_PASSES - 1:
                 changed = self._adopt(now, found, row, channel, gain)

@@ -39,9 +39,7 @@ class Estimate:
     q_sigma: np.ndarray | None = None
     fit: np.ndarray | None = None  # (steps,) chi-square for each reading; about 1 where the model fits
     suspects: pd.DataFrame | None = None  # time, channel, reading, expected, sigmas
-    incidents: pd.DataFrame | None = (
-        None  # a row for each step and thing that is abnormal in it; see events.py
-    )
+    incidents: pd.DataFrame | None = None  # what is abnormal at each step; see events.py
     network: np.ndarray | None = None  # (steps,) of Feeder: the one in force, with the inferred switching
 
     def __repr__(self) -> str:

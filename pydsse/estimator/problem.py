@@ -28,7 +28,8 @@ class Problem:
 
     The solver's z is the devices' factors, the source's magnitude unless steps are independent, and then the change of
     each doubtful control in its own steps. `samples` counts by channel the readings behind one value, and
-    `samples_within` those in the longer mean.
+    `samples_within` those in the longer mean. On a switched network, the meters keep the sizes of the
+    `unswitched` problem, and the script's error in what the switching does to a flow adds to its noise.
     """
 
     def __init__(
@@ -41,10 +42,11 @@ class Problem:
         within: float | None = None,
         samples: np.ndarray | float = 1.0,
         samples_within: np.ndarray | float = np.inf,
+        unswitched: "Problem | None" = None,
     ) -> None:
         self.prior, self.sensors, self.meters, self.equations = prior, sensors, meters, equations
         self.channels = channels = sensors.channels
-        self.hours, self.within = hours, within
+        self.hours, self.within, self._unswitched = hours, within, unswitched
         self.shared = prior.devices.factors.shape[1] + (not prior.independent)
         self.is_voltage = channels.of("v", "vre", "vim")
         self.is_signed = channels.of("p", "q")
@@ -54,7 +56,7 @@ class Problem:
 
         self.usual, spread = self._blind(self._varying(0.0, None))
         self.usual_spread = np.sqrt(spread)
-        self.channel_size = self._channel_sizes()
+        self.channel_size = unswitched.channel_size if unswitched else self._channel_sizes()
         self.gross_width = self.channel_size * np.where(self.is_voltage, assumed.GROSS_VOLTAGE_SPREAD, 1)
         self.declared_variance = sensors.sigma(np.where(self.is_signed, self.channel_size, self.usual)) ** 2
         self.is_exact = (sensors.absolute / self.channel_size + sensors.share < 2e-4) & ~self.is_report
@@ -107,13 +109,26 @@ class Problem:
             meters=meters,
         )
 
-    def _usual_step(self, values: np.ndarray) -> Observations:
+    def usual_steps(self, values: np.ndarray) -> Observations:
         """Each doubtful control is about a step from where it usually is."""
-        return Observations(values[None], state=self.prior.controls.usual[None])
+        values = np.atleast_2d(values)
+        return Observations(values, state=np.tile(self.prior.controls.usual, (len(values), 1)))
+
+    @cached_property
+    def log_evidence_of_nothing(self) -> float:
+        """The network's constant in every marginal likelihood."""
+        nothing = self.usual_steps(np.full(len(self.channels), np.nan))
+        return float(self.judge(nothing, ("log_determinant", "count"), decided=False).log_evidence[0])
+
+    @cached_property
+    def prediction_variance(self) -> np.ndarray:
+        """By channel: of a reading about what a survey predicts from all the others."""
+        found = self._usually(self.gaussian, ("expected_variance", "noise_variance"))
+        return np.nan_to_num(found.noise_variance / found.redundancy)[0]
 
     def _blind(self, gaussian: Gaussian) -> tuple[np.ndarray, np.ndarray]:
         """Each channel's mean and variance with no reading."""
-        nothing = self._usual_step(np.full(len(self.channels), np.nan))
+        nothing = self.usual_steps(np.full(len(self.channels), np.nan))
         found = self.equations.conditioner.solve(gaussian, nothing, ("expected", "expected_variance"))
         return np.nan_to_num(found.expected[0]), np.nan_to_num(found.expected_variance[0])
 
@@ -155,6 +170,9 @@ class Problem:
             errors = np.where(self.is_voltage, lasting.voltage[channels.node], 0)
             errors[self._angles] = lasting.angle[channels.node[self._angles]]
             table["floor"] += ~meters.learned * errors * self.channel_size**2
+        if self._unswitched and self.within is None:
+            moved = (self.usual - self._unswitched.usual) * (self.equations.device < 0)
+            table["floor"] += channels.of("p", "q", "i") * (assumed.SWITCHING_ERROR * moved) ** 2
         return table
 
     @cached_property
@@ -187,7 +205,7 @@ class Problem:
     def _usually(self, gaussian: Gaussian, wanted: tuple[str, ...]) -> Posterior:
         """At a step that has every reading."""
         values = self.usual * self.meters.gain + self.meters.offset
-        return self.equations.conditioner.solve(gaussian, self._usual_step(values), wanted)
+        return self.equations.conditioner.solve(gaussian, self.usual_steps(values), wanted)
 
     @cached_property
     def usual_probe_variance(self) -> np.ndarray:
@@ -292,6 +310,8 @@ class Problem:
 
     @cached_property
     def _reach(self) -> np.ndarray:
+        if self._unswitched:
+            return self._unswitched._reach
         feeder, owner = self.channels.feeder, self.equations.device
         supply = np.append(supply_limit(feeder), nominal_size(feeder).sum())[owner]
         reach = np.maximum(assumed.PLAUSIBLE_SIZES * self.channel_size, 2 * supply * self.is_signed)
@@ -304,6 +324,8 @@ class Problem:
     @cached_property
     def jumps(self) -> np.ndarray:
         """(components, devices + source variables): the variance that each component adds. The first adds none."""
+        if self._unswitched:
+            return self._unswitched.jumps
         feeder = self.channels.feeder
         size = np.maximum(self.size, nominal_size(feeder))
         spreads = [0 * size, assumed.OWN_JUMP[0] * np.sqrt(self.gaussian.own @ [1, 0, 1])]

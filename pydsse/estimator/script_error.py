@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from pydsse.estimator import assumptions as assumed
-from pydsse.estimator.equations import bus_tree
+from pydsse.estimator.equations import bus_tree, node_parents
 from pydsse.grid.feeder import Feeder
 from pydsse.physics.chains import Walk, walk_tree
 from pydsse.physics.solver import Solver
@@ -50,11 +50,7 @@ class ScriptError:
     def of(cls, feeder: Feeder, power: np.ndarray) -> "ScriptError":
         """`power` is the devices' typical kVA."""
         order, parent_bus = bus_tree(feeder)
-        bus, y = feeder.buses.of_node, feeder.network
-        upstream = np.flatnonzero((parent_bus[bus[y.row]] == bus[y.column]) & feeder.phase_nodes[y.column])
-        upstream = upstream[np.argsort(np.abs(y.value[upstream]))]
-        parent = np.full(len(bus), -1)
-        parent[y.row[upstream]] = y.column[upstream]  # the strongest coupling is written last
+        bus, parent = feeder.buses.of_node, node_parents(feeder)
 
         # Half the power always has a solution, and the drops are nearly in proportion.
         loaded, idle = Solver(feeder).solve(np.outer([0.5, 1e-6], power), tolerance=1e-6).voltages

@@ -40,6 +40,7 @@ class Belief:
     positions: dict[int, np.ndarray] = field(default_factory=dict)  # by control
     reported: np.ndarray | None = None  # each control's latest report
     broken: dict[tuple[float, str], float] = field(default_factory=dict)  # by clock and channel
+    switching: dict[str, Any] = field(default_factory=dict)  # the record of a switching.course.Memory
 
     def as_record(self) -> dict[str, Any]:
         return vars(self) | {
@@ -57,16 +58,25 @@ class Belief:
             positions={int(control): belief for control, belief in record["positions"].items()},
             reported=record["reported"],
             broken={(hours, key): probability for hours, key, probability in record["broken"]},
+            switching=record["switching"],
         )
 
 
 class Problems:
-    """The solvers for one prior and one set of sensors, each made on first use. `equations` can outlast a prior."""
+    """The solvers for one prior and one set of sensors, each made on first use. `equations` can outlast a prior.
+
+    On a switched network, `usual` are the problems of the script's own.
+    """
 
     def __init__(
-        self, prior: Prior, sensors: Sensors, meters: Meters, equations: dict[bytes, Equations] | None = None
+        self,
+        prior: Prior,
+        sensors: Sensors,
+        meters: Meters,
+        equations: dict[bytes, Equations] | None = None,
+        usual: "Problems | None" = None,
     ) -> None:
-        self.prior, self.sensors, self.meters = prior, sensors, meters
+        self.prior, self.sensors, self.meters, self._usual = prior, sensors, meters, usual
         self.doubtful = controls.doubtful_controls(prior.controls, sensors.channels)
         self.equations = {} if equations is None else equations
         self._made: dict[tuple[object, ...], Problem] = {}
@@ -103,6 +113,7 @@ class Problems:
                 within,
                 table.samples,
                 samples_within,
+                self._usual and self._usual.of(table, parent),
             )
         return self._made[key]
 
@@ -162,9 +173,10 @@ class Window:
             self._kept.append(int(np.searchsorted(np.asarray(table.parent), self._kept[-1])))
         self._doubtful = problems.doubtful
         self._steps = self._levels[0].channels.feeder.control_table.step[self._doubtful]
-        before = self._prior.controls.usual if belief.reported is None else belief.reported
-        known = len(before)
-        before = np.append(before, self._prior.controls.usual[known:])
+        before, channels = self._prior.controls.usual.copy(), problems.sensors.channels
+        if belief.reported is not None:
+            reported = channels.index[(channels.place == "control") & (channels.index < len(belief.reported))]
+            before[reported] = belief.reported[reported]
         self._reports = Reports.of(tables[-1], self._levels[-1].channels, before)
 
     def solve(self, wanted: Sequence[str], learns_controls: bool = False) -> Result:
@@ -275,11 +287,7 @@ class Window:
         )
         if len(own):
             given = replace(given, latent_precision=precision, latent_vector=_times(precision, mean))
-        if len(own) and problem.is_exact.any():
-            noise = np.zeros(table.values.shape) if given.added_noise is None else given.added_noise
-            given.added_noise = (
-                noise + problem.is_exact * (assumed.LINEAR_CONTROL_ERROR * problem.channel_size) ** 2
-            )
+            given = _with_linear_controls(given, problem)
         solved = self._solved(table, problem, given, wanted, False)
         found = solved.found
         for array in (found.information, found.information_vector, found.latent):
@@ -449,6 +457,24 @@ def own_evidence(found: Posterior, shared: np.ndarray) -> np.ndarray:
     evidence[:, 3] = vector.imag - information.imag * shared.imag
     evidence[~found.converged] = 0
     return evidence
+
+
+def survey_observations(problem: Problem, table: Table, reports: Reports) -> Observations:
+    """Of the longest clock's rows, under the stationary prior. `reports` has a row for each."""
+    given = _observations(problem, table, None, reports.latest)
+    if not len(problem.equations.doubtful):
+        return given
+    variance = controls.survey_variance(problem, ~np.isnan(reports.state))
+    given = _with_latent_prior(given, problem, None, variance[:, None] * np.eye(variance.shape[1]))
+    return _with_linear_controls(given, problem)
+
+
+def _with_linear_controls(given: Observations, problem: Problem) -> Observations:
+    if not problem.is_exact.any():
+        return given
+    noise = np.zeros(given.values.shape) if given.added_noise is None else given.added_noise
+    error = problem.is_exact * assumed.LINEAR_CONTROL_ERROR * problem.channel_size
+    return replace(given, added_noise=noise + error**2)
 
 
 def _observations(problem: Problem, table: Table, parent: Solved | None, state: np.ndarray) -> Observations:

@@ -32,15 +32,17 @@ class EventLog:
         if estimate.incidents is None or estimate.incidents.empty:
             return
         latest = {(each.kind, each.likeliest): each for each in self.events}.values()
-        later = estimate.incidents.assign(
-            time=pd.DatetimeIndex(estimate.incidents["time"]).as_unit("us").asi8
-        )
+        later = estimate.incidents.assign(time=pd.DatetimeIndex(estimate.incidents["time"]).values)
         joined = events(pd.concat([*map(_as_incidents, latest), later], ignore_index=True))
+        joined = joined.assign(
+            **{name: joined[name].dt.as_unit("us").astype("int64") for name in ("start", "end")}
+        )
         found = {*self.events}.difference(latest) | {Event(**row) for row in joined.to_dict("records")}
         self.events = tuple(sorted(found, key=lambda each: (each.start, each.kind, each.likeliest)))
 
 
 def _as_incidents(event: Event) -> pd.DataFrame:
     """A first and a last step, which join into the same event."""
-    first = vars(event) | {"begins": True, "hours": 1.0, "kw": event.kwh_not_supplied}
-    return incidents_table(pd.Index([event.start, event.end]), [first, first | {"begins": False, "kw": 0.0}])
+    first = vars(event) | {"hours": 1.0, "kw": event.kwh_not_supplied}
+    last = vars(event) | {"hours": (event.end - event.start) / 3.6e9, "kw": 0.0}
+    return incidents_table(pd.to_datetime([event.start, event.end], unit="us"), [first, last])

@@ -1,0 +1,1 @@
+"""Outages and switching that nothing reports. docs/events.md derives the model."""

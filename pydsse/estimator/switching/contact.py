@@ -1,0 +1,202 @@
+"""Which meters show that they have supply, and what it says that some stop together."""
+
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+
+import numpy as np
+import scipy.special
+
+from pydsse.estimator import assumptions as assumed
+from pydsse.estimator.switching.changes import Changes, State, physical
+from pydsse.estimator.switching.sections import ALL
+from pydsse.metering.channels import Channels
+from pydsse.metering.readings import Series
+
+# What a meter shows at a step. Among its channels, the highest counts.
+NOT_DUE, GAP, SILENT, IDLE, DRAWING, UNCLEAR, ZERO, SUPPLIED = range(8)
+_IS_DARK = np.isin(np.arange(8), (SILENT, IDLE, ZERO))
+_IS_HEARD = np.isin(np.arange(8), (DRAWING, SUPPLIED))
+_WRONG_PHASE, _WRONG_SECTION = np.log([assumed.WRONG_PHASE_PROBABILITY, assumed.HEARD_WITHOUT_SUPPLY])
+
+
+class Meters:
+    """The voltage channels and the devices' own powers, grouped by their place."""
+
+    def __init__(self, channels: Channels, changes: Changes) -> None:
+        feeder, places, self.changes = channels.feeder, changes.channel_places, changes
+        self._is_voltage = channels.of("v")
+        at_node = (channels.place == "node") & ~np.isin(channels.node, feeder.source_nodes)
+        is_power = channels.of("p") & (at_node | (channels.place == "device"))
+        volts = np.append(feeder.voltages, 0)
+        self._usual_volts = np.abs(volts[channels.node] - volts[channels.other])
+        self._used = (places >= 0) & (is_power | self._is_voltage)
+        self.places = np.unique(places[self._used])
+        belongs = np.isin(places, self.places) & ~np.isin(channels.place, ("terminal", "element"))
+        self.of_channel = np.where(belongs, np.searchsorted(self.places, places), -1)
+        tap = changes.tree.tap[self.places % changes.tree.size]
+        self.share_of_tap = 1 / np.bincount(tap)[tap]
+        self.inside: Callable[[State], np.ndarray] = lru_cache(1024)(
+            lambda state: changes.cut_off(state, self.places)
+        )
+
+    def shown(self, series: Series) -> tuple[np.ndarray, np.ndarray]:
+        """The meters of a series, and (rows, those) what they show."""
+        columns = np.flatnonzero(self._used[series.columns])
+        columns = columns[np.argsort(self.of_channel[series.columns[columns]], kind="stable")]
+        channel, values = series.columns[columns], np.abs(series.values.T[columns])
+        meters, first = np.unique(self.of_channel[channel], return_index=True)
+        found = np.int8(SILENT) + (values >= 0) + (values > 0)
+        volts = self._is_voltage[channel]
+        level = values[volts] / self._usual_volts[channel[volts], None]
+        found[volts] = np.select(
+            [level >= assumed.SUPPLIED_VOLTAGE, level >= assumed.SUPPLIED_VOLTAGE / 2, level > 0, level == 0],
+            np.int8([SUPPLIED, UNCLEAR, ZERO, IDLE]),
+            np.int8(SILENT),
+        )
+        found = np.maximum.reduceat(found, first) if len(first) else found
+        # Exactly 0 V beside some power is a dead channel. Beside none, it is no supply.
+        row, step = np.nonzero(level == 0)
+        cells = np.searchsorted(meters, self.of_channel[channel[volts][row]]), step
+        found[cells] = np.where(found[cells] == IDLE, ZERO, found[cells])
+        if series.span > 1:  # some energy does not show supply all through the interval
+            dark = np.pad(_IS_DARK[found], ((0, 0), (1, 1)))
+            found[(found == DRAWING) & (dark[:, :-2] | dark[:, 2:])] = UNCLEAR
+        found[:, (found == SILENT).all(axis=0)] = GAP  # a row that all lack is the export's fault
+        return meters, found.T
+
+
+class Contact:
+    """Arrays are (steps, meters). `nearest` is the next word of each meter or, where `causal`, the last."""
+
+    def __init__(
+        self,
+        meters: Meters,
+        rows: Iterable[tuple[Series, np.ndarray]],
+        steps: int,
+        before: np.ndarray,
+        causal: bool,
+    ) -> None:
+        """`rows` are series with the step that each row speaks for, and `before` what the meters last showed."""
+        self._meters, self._causal = meters, causal
+        self._status = status = np.zeros((steps, len(meters.places)), np.int8)
+        for series, at in rows:
+            columns, found = meters.shown(series)
+            inside = (at >= 0) & (at < steps)
+            cells = np.ix_(at[inside], columns)
+            status[cells] = np.maximum(status[cells], found[inside])
+        held = _carried(status, before)
+        self._before, self.last = held[:-1], held[-1].copy()
+        self.nearest = held[1:] if causal else _carried(status[::-1], self.last)[:0:-1]
+
+    def _falls(self, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
+        """Masks of the meters that went dark, and of those that could have."""
+        status, before = self._status[steps], self._before[steps]
+        could = (status > GAP) & (~_IS_DARK[before] | (status == ZERO) & (before == SILENT))
+        return could & _IS_DARK[status], could
+
+    def of_sections(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The steps and the sections in which more meters go dark than are heard, and `of_state` for those outages."""
+        meters, sections = self._meters, self._meters.changes.sections
+        steps = np.flatnonzero((self._status != self._before).any(axis=1) & self._status.any(axis=1))
+        fell, could = self._falls(steps)
+        status = self._status[steps]
+
+        def totals(values: np.ndarray) -> np.ndarray:
+            return sections.runs.totals(meters.places, values.T)
+
+        inside, heard = totals(fell), totals(_IS_HEARD[status])
+        cells = section, row = np.nonzero(inside > heard)
+        gain = _log_coincidence(inside[cells], fell.sum(axis=1)[row], could.sum(axis=1)[row])
+        if (misplaced := heard[cells]).any():
+            is_one_conductor = sections.openings.conductor[sections.likeliest[section]] != ALL
+            taps = totals(_IS_HEARD[status] * meters.share_of_tap)[cells]
+            gain += np.where(is_one_conductor, taps * _WRONG_PHASE, misplaced * _WRONG_SECTION)
+        if (status == ZERO).any():
+            gain -= np.log(assumed.FILLED_SHARE) * (totals(fell & (status == ZERO))[cells] > 0)
+        return steps[row], section, gain
+
+    def unheard(self, steps: np.ndarray) -> np.ndarray:
+        """A mask (steps, sections) of those in which no meter shows supply."""
+        heard = _IS_HEARD[(self._status if self._causal else self.nearest)[steps]]
+        return self._meters.changes.sections.runs.totals(self._meters.places, heard.T).T == 0
+
+    def of_state(self, step: int, state: State) -> float:
+        """The log-likelihood ratio of the meters that stop at this step, and of those that go on.
+
+        A few may go on, since a script can have them on the wrong phase or transformer. That counts once, as the others stop.
+        """
+        meters, status = self._meters, self._status[step]
+        if not state or not status.any():
+            return 0.0
+        inside = meters.inside(state)
+        heard, (fell, could) = _IS_HEARD[status] & inside, self._falls(step)
+        came_back = np.count_nonzero(heard & _IS_DARK[self._before[step]])
+        found = max(came_back, heard.sum() - (_IS_DARK[status] & inside).sum()) * _WRONG_SECTION
+        if not (fell & inside).any():
+            return float(found)
+        found += _log_coincidence((fell & inside).sum(), fell.sum(), could.sum())
+        on_any_phase = meters.inside(frozenset(change for change in state if change.conductor == ALL))
+        found += np.where(on_any_phase, _WRONG_SECTION, meters.share_of_tap * _WRONG_PHASE)[heard].sum()
+        # An export seldom writes zeros for what it lacks, and a meter with supply seldom reads 0 V.
+        cut_off = meters.inside(physical(state))
+        filled, no_volts = (
+            (status[fell & inside & ~cut_off] == IDLE).any(),
+            (status[fell & cut_off] == ZERO).any(),
+        )
+        return float(found + np.log(assumed.FILLED_SHARE) * (int(filled) - int(no_volts)))
+
+    def of_transition(self, step: int, old: State, new: State) -> float:
+        """Likewise of the meters that stay dark though their section is back."""
+        if old <= new and all(change.kind != "transfer" for change in new - old):
+            return 0.0
+        dark, free = _IS_DARK[self.nearest[step]], ~self._meters.inside(new)
+        back = self._meters.inside(old) & free
+        still = np.count_nonzero(dark & back) - np.count_nonzero(_IS_HEARD[self.nearest[step]] & back)
+        return -float(_log_coincidence(max(still, 0), np.count_nonzero(dark & free), np.count_nonzero(free)))
+
+    def turn_off(self, step: int, old: State, new: State) -> bool:
+        """Some loads in what goes off may just have turned themselves off."""
+        return bool((self.nearest[step, self._meters.inside(new) & ~self._meters.inside(old)] == IDLE).any())
+
+    def comes_back(self, step: int, state: State) -> bool:
+        """Some meters that were dark in this state are heard again."""
+        inside = self._meters.inside(state)
+        return bool((_IS_HEARD[self.nearest[step, inside]] & _IS_DARK[self._before[step, inside]]).any())
+
+    def still_dark(self, step: int, state: State) -> Iterable[int]:
+        """The largest sections of a state's outages in which no meter is heard."""
+        meters, runs, status = self._meters, self._meters.changes.sections.runs, self.nearest[step]
+        dark = _IS_DARK[status] & meters.inside(state)
+        totals = runs.totals(
+            meters.places, np.column_stack([dark, _IS_HEARD[status] | ~meters.inside(state)])
+        )
+        count = np.where(totals[:, 1] == 0, totals[:, 0], 0)
+        for section in np.argsort(-count, kind="stable")[: np.count_nonzero(count)].tolist():
+            if dark[own := runs.holds(section, meters.places)].any():
+                dark &= ~own
+                yield section
+
+    def contradicting(self, step: int, state: State) -> np.ndarray:
+        """A mask of the meters that are heard in a dead section, or dark on another phase of it."""
+        inside, status = self._meters.inside(state), self.nearest[step]
+        around = self._meters.inside(frozenset(change._replace(conductor=ALL) for change in state))
+        return np.where(inside, _IS_HEARD[status], around & _IS_DARK[status])
+
+
+def _carried(status: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Each meter's latest status, with `before` in a first row."""
+    held = np.vstack([before, status])
+    for step in np.flatnonzero(~status.all(axis=1)).tolist():
+        np.copyto(held[step + 1], held[step], where=status[step] == NOT_DUE)
+    return held
+
+
+def _log_coincidence(inside: np.ndarray | int, dark: np.ndarray | int, due: np.ndarray | int) -> np.ndarray:
+    """How much likelier it is that so many meters `inside` a section are dark if they must be, than by chance.
+
+    By chance, all the meters that are `due` go dark with one probability, which differs from step to step.
+    So it says little that a section is dark while many others are too.
+    """
+    a, b = assumed.DROPOUT_SHARE
+    lit = b + due - dark
+    return scipy.special.betaln(a + dark - inside, lit) - scipy.special.betaln(a + dark, lit)

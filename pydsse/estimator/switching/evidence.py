@@ -1,0 +1,240 @@
+"""What a window of readings says of each state of the network, and which changes are worth a look."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from pydsse.estimator import assumptions as assumed
+from pydsse.estimator.clocks import Table, hours_of
+from pydsse.estimator.controls import Reports
+from pydsse.estimator.switching.changes import HOURS_A_YEAR, NORMAL, Change, State, physical
+from pydsse.estimator.switching.contact import SILENT, Contact
+from pydsse.estimator.switching.likelihoods import Rows
+from pydsse.estimator.switching.model import Model
+from pydsse.metering.readings import Readings, Series
+
+WORTH_A_LOOK = -8.0  # log-odds, before any solve
+MOST_PROPOSALS = 6  # of outages at one step, and of other changes
+DECISIVE = 1e3  # log-odds, which a solve that fails gets too
+
+Proposals = dict[Change, float]  # with the log-odds that later evidence promises each
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What the last step leaves for the next."""
+
+    hours: float = -np.inf  # since 1970
+    places: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # of the meters
+    status: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
+    flows: dict[str, float] = field(default_factory=dict)  # by channel
+    reported: np.ndarray = field(default_factory=lambda: np.zeros(0))  # by control, or NaN
+
+
+class Evidence:
+    """A mean speaks for the middle step of its interval, or, where `causal`, for the step at which it arrives.
+
+    `tables` gives the rows to solve, and is called only if there is a need.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        readings: Readings,
+        tables: Callable[[], Sequence[Table]],
+        earlier: Earlier,
+        causal: bool,
+    ) -> None:
+        self._model, self._readings, self._tables = model, readings, tables
+        self.time = hours_of(readings.time)
+        self.hours = np.diff(self.time, prepend=earlier.hours)
+        span = max((series.span for series in readings.series), default=1)
+        self._reach = 2 * span if span > 1 else 1  # steps from a change to the mean that shows it
+
+        places = model.meters.places
+        before = np.full(len(places), SILENT, np.int8)
+        before[np.isin(places, earlier.places)] = earlier.status[np.isin(earlier.places, places)]
+        self.contact = Contact(model.meters, _as_due(readings, causal), len(readings), before, causal)
+        keys = [readings.sensors.channels.keys[k] for k in model.flow_steps.columns]
+        self._flows = np.vstack(
+            [[earlier.flows.get(key, np.nan) for key in keys], _snapshots(readings, model.flow_steps.columns)]
+        )
+        self._reports = _reports(readings, earlier.reported)
+        flows = dict(zip(keys, self._flows[-1].tolist(), strict=True))
+        self.last = Earlier(self.time[-1], places, self.contact.last, flows, self._reports.latest[-1])
+
+        self.promise: dict[int, Proposals] = defaultdict(dict)
+        self._outages: dict[int, list[Change]] = defaultdict(list)
+        self._others: dict[int, list[Change]] = defaultdict(list)
+        self._is_outage = np.zeros(len(readings), bool)  # likelier than not, before any solve
+        self._propose_outages()
+        if model.changes.reconfigurations:
+            self._propose_others()
+        self.stirring = self._outages.keys() | self._others.keys()
+
+    @cached_property
+    def _clocks(self) -> list[Rows]:
+        found = []
+        for table in self._tables():
+            steps = self._readings.time.searchsorted(table.time)
+            reports = Reports(self._reports.state[steps], self._reports.latest[steps])
+            found.append(Rows(self._model, table, steps, reports, self.contact.nearest[steps]))
+        return found
+
+    def _promised(self, step: int, change: Change, log_odds: float) -> range:
+        """The steps at which a change that shows at this one may have begun."""
+        steps = range(max(step + 1 - self._reach, 0), step + 1)
+        for each in steps:
+            self.promise[each][change] = max(self.promise[each].get(change, 0), log_odds)
+        return steps
+
+    def _log_start(self, step: np.ndarray | int, yearly: np.ndarray) -> np.ndarray:
+        return np.log(yearly / HOURS_A_YEAR * np.minimum(self.hours[step], assumed.OUTAGE_HOURS))
+
+    def _propose_outages(self) -> None:
+        changes, flow_steps = self._model.changes, self._model.flow_steps
+        step, section, gain = self.contact.of_sections()
+        odds = self._log_start(step, changes.sections.rate[section]) + gain
+        notable = flow_steps.notable(self._flows, self.hours)
+        after_notable = np.convolve(notable, np.ones(self._reach))[: len(notable)] > 0
+        silences: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(changes.sections)))
+        for k in np.flatnonzero((odds > WORTH_A_LOOK) | after_notable[step] & (gain > 0)).tolist():
+            for each in self._promised(int(step[k]), changes.at(section[k], "outage"), gain[k]):
+                silences[each][section[k]] = max(silences[each][section[k]], gain[k])
+            self._promised(int(step[k]), changes.at(section[k], "silence"), gain[k])
+        self._is_outage[step[odds > -WORTH_A_LOOK]] = True
+
+        steps = np.union1d(np.flatnonzero(notable), list(silences)).astype(int)
+        for at, unheard in zip(steps.tolist(), self.contact.unheard(steps), strict=True):
+            candidates = np.flatnonzero(unheard | (silences[at] > 0))
+            silence = silences.pop(at)[candidates]
+            odds = self._log_start(at, changes.sections.rate[candidates]) + silence
+            odds += flow_steps.of_sections(*self._flows[at : at + 2], self.hours[at], candidates)
+            for k in _best(odds):
+                kinds = ("outage", "silence") if silence[k] else ("outage",)
+                self._outages[at] += [changes.at(candidates[k], kind) for kind in kinds]
+
+    def _propose_others(self) -> None:
+        for clock in self._clocks:
+            if clock.screen.changes:
+                gains = clock.gains(NORMAL, slice(None))
+                for row in np.flatnonzero(gains.max(axis=1) > 0).tolist():
+                    step = int(clock.steps[row])
+                    for change, gain in self._screened(clock, step, gains[row]):
+                        for each in self._promised(step, change, gain):
+                            self._others[each].append(change)
+
+    def _screened(self, clock: Rows, step: int, gains: np.ndarray) -> list[tuple[Change, float]]:
+        yearly = np.array([self._model.changes.reconfigurations[change] for change in clock.screen.changes])
+        return [(clock.screen.changes[k], gains[k]) for k in _best(self._log_start(step, yearly) + gains)]
+
+    def proposals(self, step: int, leader: State) -> list[Change]:
+        """The changes that may begin at a step. An outage would pass for all kinds of others on the usual network."""
+        changes, found = self._model.changes, self._outages.get(step, [])
+        outages = frozenset(change for change in self._visible(leader) if change.kind == "outage")
+        if self.contact.comes_back(step, physical(leader)):
+            sections = itertools.islice(self.contact.still_dark(step, physical(leader)), MOST_PROPOSALS)
+            found = [
+                *(changes.at(section, "outage") for section in sections),
+                *found,
+                *self._others.get(step, []),
+            ]
+        elif outages and changes.reconfigurations:
+            for clock in self._clocks:
+                if clock.screen.changes and (row := clock.row_of(step)) is not None:
+                    screened = dict(self._screened(clock, step, clock.gains_at(outages, row)))
+                    self.promise[step] |= screened
+                    found = [*found, *screened]
+        elif not self._is_outage[step : step + self._reach].any():
+            found = [*found, *self._others.get(step, [])]
+        return list(dict.fromkeys(found))
+
+    def of_transitions(self, step: int, pairs: list[tuple[State, State]]) -> np.ndarray:
+        """The log-likelihood ratio of the step in the flows, and of meters that stay dark."""
+        found = np.array([self.contact.of_transition(step, old, new) for old, new in pairs])
+        networks = [(physical(old), physical(new)) for old, new in pairs]
+        stepping = [
+            k
+            for k, (old, new) in enumerate(networks)
+            if old != new and not self.contact.turn_off(step, old, new)
+        ]
+        if stepping:
+            flows, pairs = self._flows[step : step + 2], [networks[k] for k in stepping]
+            found[stepping] += self._model.flow_steps.of_transitions(*flows, self.hours[step], pairs)
+        return found
+
+    def _visible(self, state: State) -> State:
+        """Without what is too small for any flow meter, if there are such meters."""
+        changes, visible = self._model.changes, self._model.flow_steps.is_visible
+        return frozenset(
+            change
+            for change in physical(state)
+            if change.kind != "outage" or visible[changes.section_of(change)] or not visible.any()
+        )
+
+    def of_networks(self, step: int, states: list[State]) -> np.ndarray:
+        """What the step's rows say of each state, against the best.
+
+        A model's errors last, so rows are not independent looks. Between one outage and another, where those errors
+        decide, a row counts as its share of the loads' memory. So does what such an error could give any network.
+        The error in a larger ratio goes with its square root, so that counts by its sigmas.
+        """
+        networks, found = list(map(self._visible, states)), np.zeros(len(states))
+        families = [
+            frozenset(each.kind if each.kind == "outage" else each for each in network)
+            for network in networks
+        ]
+        for clock in self._clocks if len(set(networks)) > 1 else ():
+            if (row := clock.row_of(step)) is None:
+                continue
+            own = np.array([clock.log_likelihood(network, row) for network in networks])
+            best = np.array([own[[other == family for other in families]].max() for family in families])
+            behind, lasting = (own.max() - best).clip(max=DECISIVE), assumed.LASTING_EVIDENCE
+            novelty = np.tanh(max(clock.hours, self.hours[step]) / (2 * assumed.MEMORY_HOURS))
+            found -= novelty * ((best - own).clip(max=DECISIVE) + behind.clip(max=lasting))
+            found -= 2 * (np.sqrt(lasting * behind.clip(lasting)) - lasting)
+        return found
+
+
+def _best(log_odds: np.ndarray) -> list[int]:
+    order = np.argsort(-log_odds, kind="stable")[:MOST_PROPOSALS]
+    return order[log_odds[order] > WORTH_A_LOOK].tolist()
+
+
+def _as_due(readings: Readings, causal: bool) -> Iterator[tuple[Series, np.ndarray]]:
+    """Series, with the step that each row speaks for. Arrived means were due where any of their interval came."""
+    for series in readings.series:
+        if not causal:
+            yield series, series.last_steps - series.span // 2
+            continue
+        intervals = readings.sensors.mean_over[series.columns]
+        for own in np.unique(intervals)[:, None] == intervals:
+            values = series.values[:, own]
+            rows = np.flatnonzero(~np.isnan(values).all(axis=1))
+            yield Series(series.columns[own], values[rows]), rows
+
+
+def _snapshots(readings: Readings, columns: np.ndarray) -> np.ndarray:
+    values = np.full((len(readings), len(columns)), np.nan)
+    for series in readings.series:
+        if series.span == 1:
+            _, mine, theirs = np.intersect1d(columns, series.columns, return_indices=True)
+            cells = np.ix_(series.last_steps, mine)
+            values[cells] = np.fmax(values[cells], series.values[:, theirs])
+    return values
+
+
+def _reports(readings: Readings, before: np.ndarray) -> Reports:
+    """NaN for a control that has had none."""
+    channels = readings.sensors.channels
+    before = np.append(before, np.full(len(channels.feeder.controls) - len(before), np.nan))
+    is_report = channels.place == "control"
+    if not is_report.any():
+        return Reports(*np.broadcast_to(np.nan, (2, len(readings), len(before))))
+    reports = readings.columns(is_report)
+    table = Table.of_all_channels(reports.time, np.arange(len(reports)), reports.values)
+    return Reports.of(table, reports.sensors.channels, before)
