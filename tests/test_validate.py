@@ -133,6 +133,11 @@ def test_smart_meters_alone_have_no_live_test(town):
     assert list(found.predictions) == ["meters"] and score(found)["meters"] == len(HOUSES) - 1
 
 
+def test_the_scored_steps_end_with_the_smart_meters(town):
+    found = pydsse.validate(town.right, [town.scada, town.meters(steps=slice(300))], groups=1)
+    assert found.time.equals(town.time[240:300].as_unit(found.time.unit))
+
+
 def test_what_is_lacking_is_named(town):
     with pytest.raises(pydsse.InputError, match=r"two buses or more.*only at sub"):
         pydsse.validate(town.right, [town.scada, town.meters().drop(columns="v")])

@@ -134,7 +134,7 @@ def validate_readings(
 ) -> Validation:
     """As `validate`, on the readings' own feeder. Only the first `tried` groups are hidden, and `live` can be left out."""
     channels, start = readings.sensors.channels, later_start(readings)
-    earlier, later = before(readings, start), readings[start:]
+    earlier, later = before(readings, start), readings[start : _end_of_voltages(readings)]
     head, group = _meter_groups(later, groups)
     is_new = model is not None and not _has_seen(model, later)
     if model and "calibrated_on" in model.manifest and _overlaps(model.manifest["calibrated_on"], later.time):
@@ -179,13 +179,27 @@ def validate_readings(
 def later_start(readings: Readings) -> int:
     """The first step of the stretch that no fit may see. Raises InputError if too few steps lie before it."""
     most = max(MOST_VALUES // len(readings.sensors.channels.feeder.nodes), MIN_STEPS)
-    start = len(readings) - min(round(LATER_SHARE * len(readings)), most)
+    end = _end_of_voltages(readings)
+    start = end - min(round(LATER_SHARE * end), most)
     if start < MIN_STEPS:
         raise InputError(
             f"validation needs at least {round(MIN_STEPS / (1 - LATER_SHARE))} steps of readings, "
-            f"and is better with some days; these have {len(readings)}"
+            f"and is better with some days; these have {end}"
         )
     return start
+
+
+def _end_of_voltages(readings: Readings) -> int:
+    """The step after the last with voltages at two buses. Smart meters' files often end before the head's."""
+    channels = readings.sensors.channels
+    buses = channels.feeder.buses
+    ends = np.zeros(len(buses.names) + 1, int)
+    for series in readings.series:
+        voltages = channels.of("v")[series.columns]
+        heard = ~np.isnan(series.values[:, voltages])
+        last = (heard * (series.last_steps[:, None] + 1)).max(axis=0, initial=0)
+        np.maximum.at(ends, buses.of_node[channels.node[series.columns[voltages]]], last)
+    return min(int(np.sort(ends)[-2]), len(readings)) or len(readings)
 
 
 def before(readings: Readings, step: int) -> Readings:

@@ -34,7 +34,7 @@ class Sensors:
         feeder, channels = self.channels.feeder, self.channels
         at_customer = np.isin(channels.node, feeder.branches.ends)
         is_flow = np.isin(channels.place, ("terminal", "element"))
-        return (self.mean_over > np.timedelta64(0)) & at_customer & ~is_flow
+        return ((self.mean_over > np.timedelta64(0)) | channels.is_energy) & at_customer & ~is_flow
 
     def __getitem__(self, which: np.ndarray) -> "Sensors":
         return Sensors(self.channels[which], self.absolute[which], self.share[which], self.mean_over[which])
