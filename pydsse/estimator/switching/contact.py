@@ -9,10 +9,10 @@ import scipy.special
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.switching.changes import Changes, State, physical
 from pydsse.estimator.switching.sections import ALL
-from pydsse.metering.channels import Channels
-from pydsse.metering.readings import Series
+from pydsse.metering.readings import Readings, Series
+from pydsse.metering.sensors import Sensors
 
-# What a meter shows at a step. Among its channels, the highest counts.
+# What a meter shows at a step. Among its channels, the highest counts. A gap is one of a whole export.
 NOT_DUE, GAP, SILENT, IDLE, DRAWING, UNCLEAR, ZERO, SUPPLIED = range(8)
 _IS_DARK = np.isin(np.arange(8), (SILENT, IDLE, ZERO))
 _IS_HEARD = np.isin(np.arange(8), (DRAWING, SUPPLIED))
@@ -20,9 +20,10 @@ _WRONG_PHASE, _WRONG_SECTION = np.log([assumed.WRONG_PHASE_PROBABILITY, assumed.
 
 
 class Meters:
-    """The voltage channels and the devices' own powers, grouped by their place."""
+    """The voltage channels and the devices' own powers, grouped by their place and their interval."""
 
-    def __init__(self, channels: Channels, changes: Changes) -> None:
+    def __init__(self, sensors: Sensors, changes: Changes) -> None:
+        channels = sensors.channels
         feeder, places, self.changes = channels.feeder, changes.channel_places, changes
         self._is_voltage = channels.of("v")
         at_node = (channels.place == "node") & ~np.isin(channels.node, feeder.source_nodes)
@@ -30,9 +31,14 @@ class Meters:
         volts = np.append(feeder.voltages, 0)
         self._usual_volts = np.abs(volts[channels.node] - volts[channels.other])
         self._used = (places >= 0) & (is_power | self._is_voltage)
-        self.places = np.unique(places[self._used])
-        belongs = np.isin(places, self.places) & ~np.isin(channels.place, ("terminal", "element"))
-        self.of_channel = np.where(belongs, np.searchsorted(self.places, places), -1)
+        keys = places + 2 * changes.tree.size * sensors.mean_over.astype("m8[s]").astype(np.int64)
+        self.keys = np.unique(keys[self._used])
+        seconds, self.places = np.divmod(self.keys, 2 * changes.tree.size)
+        belongs = (places >= 0) & np.isin(keys, self.keys) & ~np.isin(channels.place, ("terminal", "element"))
+        self.of_channel = np.where(belongs, np.searchsorted(self.keys, keys), -1)
+        self._export = 2 * seconds + np.isin(
+            self.places, changes.branch_places
+        )  # equal where they come together
         tap = changes.tree.tap[self.places % changes.tree.size]
         self.share_of_tap = 1 / np.bincount(tap)[tap]
         self.inside: Callable[[State], np.ndarray] = lru_cache(1024)(
@@ -61,30 +67,25 @@ class Meters:
         if series.span > 1:  # some energy does not show supply all through the interval
             dark = np.pad(_IS_DARK[found], ((0, 0), (1, 1)))
             found[(found == DRAWING) & (dark[:, :-2] | dark[:, 2:])] = UNCLEAR
-        found[:, (found == SILENT).all(axis=0)] = GAP  # a row that all lack is the export's fault
+        for export in np.unique(self._export[meters])[:, None] == self._export[meters]:
+            found[np.ix_(export, (found[export] == SILENT).all(axis=0))] = GAP
         return meters, found.T
 
 
 class Contact:
     """Arrays are (steps, meters). `nearest` is the next word of each meter or, where `causal`, the last."""
 
-    def __init__(
-        self,
-        meters: Meters,
-        rows: Iterable[tuple[Series, np.ndarray]],
-        steps: int,
-        before: np.ndarray,
-        causal: bool,
-    ) -> None:
-        """`rows` are series with the step that each row speaks for, and `before` what the meters last showed."""
+    def __init__(self, meters: Meters, readings: Readings, before: np.ndarray, causal: bool) -> None:
+        """`before` is what the meters last showed."""
         self._meters, self._causal = meters, causal
-        self._status = status = np.zeros((steps, len(meters.places)), np.int8)
-        for series, at in rows:
+        self._status = status = np.zeros((len(readings), len(meters.places)), np.int8)
+        for series in readings.series:
             columns, found = meters.shown(series)
-            inside = (at >= 0) & (at < steps)
+            at = series.last_steps - series.span // 2
+            inside = (at >= 0) & (at < len(readings))
             cells = np.ix_(at[inside], columns)
             status[cells] = np.maximum(status[cells], found[inside])
-        held = _carried(status, before)
+        held = _carried(np.where(status == GAP, np.int8(NOT_DUE), status), before)
         self._before, self.last = held[:-1], held[-1].copy()
         self.nearest = held[1:] if causal else _carried(status[::-1], self.last)[:0:-1]
 
@@ -97,7 +98,7 @@ class Contact:
     def of_sections(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The steps and the sections in which more meters go dark than are heard, and `of_state` for those outages."""
         meters, sections = self._meters, self._meters.changes.sections
-        steps = np.flatnonzero((self._status != self._before).any(axis=1) & self._status.any(axis=1))
+        steps = np.flatnonzero((self._status != self._before).any(axis=1) & (self._status > GAP).any(axis=1))
         fell, could = self._falls(steps)
         status = self._status[steps]
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from pydsse.estimator.switching.changes import HOURS_A_YEAR, NORMAL, Change, Sta
 from pydsse.estimator.switching.contact import SILENT, Contact
 from pydsse.estimator.switching.likelihoods import Rows
 from pydsse.estimator.switching.model import Model
-from pydsse.metering.readings import Readings, Series
+from pydsse.metering.readings import Readings
 
 WORTH_A_LOOK = -8.0  # log-odds, before any solve
 MOST_PROPOSALS = 6  # of outages at one step, and of other changes
@@ -29,7 +29,7 @@ class Earlier:
     """What the last step leaves for the next."""
 
     hours: float = -np.inf  # since 1970
-    places: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # of the meters
+    meters: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # their keys
     status: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
     flows: dict[str, float] = field(default_factory=dict)  # by channel
     reported: np.ndarray = field(default_factory=lambda: np.zeros(0))  # by control, or NaN
@@ -55,17 +55,17 @@ class Evidence:
         span = max((series.span for series in readings.series), default=1)
         self._reach = 2 * span if span > 1 else 1  # steps from a change to the mean that shows it
 
-        places = model.meters.places
-        before = np.full(len(places), SILENT, np.int8)
-        before[np.isin(places, earlier.places)] = earlier.status[np.isin(earlier.places, places)]
-        self.contact = Contact(model.meters, _as_due(readings, causal), len(readings), before, causal)
+        meters = model.meters.keys
+        before = np.full(len(meters), SILENT, np.int8)
+        before[np.isin(meters, earlier.meters)] = earlier.status[np.isin(earlier.meters, meters)]
+        self.contact = Contact(model.meters, readings, before, causal)
         keys = [readings.sensors.channels.keys[k] for k in model.flow_steps.columns]
         self._flows = np.vstack(
             [[earlier.flows.get(key, np.nan) for key in keys], _snapshots(readings, model.flow_steps.columns)]
         )
         self._reports = _reports(readings, earlier.reported)
         flows = dict(zip(keys, self._flows[-1].tolist(), strict=True))
-        self.last = Earlier(self.time[-1], places, self.contact.last, flows, self._reports.latest[-1])
+        self.last = Earlier(self.time[-1], meters, self.contact.last, flows, self._reports.latest[-1])
 
         self.promise: dict[int, Proposals] = defaultdict(dict)
         self._outages: dict[int, list[Change]] = defaultdict(list)
@@ -203,19 +203,6 @@ class Evidence:
 def _best(log_odds: np.ndarray) -> list[int]:
     order = np.argsort(-log_odds, kind="stable")[:MOST_PROPOSALS]
     return order[log_odds[order] > WORTH_A_LOOK].tolist()
-
-
-def _as_due(readings: Readings, causal: bool) -> Iterator[tuple[Series, np.ndarray]]:
-    """Series, with the step that each row speaks for. Arrived means were due where any of their interval came."""
-    for series in readings.series:
-        if not causal:
-            yield series, series.last_steps - series.span // 2
-            continue
-        intervals = readings.sensors.mean_over[series.columns]
-        for own in np.unique(intervals)[:, None] == intervals:
-            values = series.values[:, own]
-            rows = np.flatnonzero(~np.isnan(values).all(axis=1))
-            yield Series(series.columns[own], values[rows]), rows
 
 
 def _snapshots(readings: Readings, columns: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ class Model:
     def __init__(self, problems: Problems) -> None:
         changes = Changes(problems)
         self.problems, self.changes = problems, changes
-        self.meters = Meters(problems.sensors.channels, changes)
+        self.meters = Meters(problems.sensors, changes)
         self.flow_steps = FlowSteps(problems, changes)
         self.network: Callable[[State], Network] = lru_cache(KEPT_NETWORKS)(
             lambda state: Network(problems, state)

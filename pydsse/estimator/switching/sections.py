@@ -111,10 +111,8 @@ class Openings:
             np.append((tree.stop[nodes] + offset)[order], 2 * tree.size),
         )
 
-        is_line = (elements.kind == "line") & (
-            feeder.base_volts[elements.node[elements.first_conductor[:-1]]] > 1000
-        )
-        rate = np.where(is_line, assumed.LINE_OPENINGS, assumed.OTHER_OPENINGS)
+        is_primary = np.bincount(element, feeder.base_volts[node] > 1000, len(elements)) > 0
+        rate = np.where(is_primary & (elements.kind == "line"), assumed.LINE_OPENINGS, assumed.OTHER_OPENINGS)
         rate[elements.is_switch] = assumed.SWITCH_OPENINGS
         rate[[each.element for each in feeder.switchgear]] = assumed.SWITCH_OPENINGS
         return cls(
