@@ -10,7 +10,20 @@ import typer
 
 from pydsse.errors import InputError, PydsseError, PydsseWarning
 
-from . import bench, demo, estimate, evaluate, fleet, generate, inspect, place, train, validate, watch
+from . import (
+    bench,
+    calibrate,
+    demo,
+    estimate,
+    evaluate,
+    fleet,
+    generate,
+    inspect,
+    place,
+    train,
+    validate,
+    watch,
+)
 from .output import say
 
 _INTERRUPTED = 130
@@ -23,6 +36,7 @@ for command in (
     train.train,
     evaluate.evaluate,
     estimate.estimate,
+    calibrate.calibrate,
     validate.validate,
     place.place,
     watch.watch,

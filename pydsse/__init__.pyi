@@ -13,6 +13,7 @@ from .models.store import load_model as load_model
 from .models.tracker import Tracker as Tracker
 from .models.train import train as train
 from .opendss.loading import load_feeder as load_feeder
+from .outputs.calibrate import calibrate as calibrate
 from .outputs.cases import write_case as write_case
 from .outputs.estimate_to_files import estimate_to_files as estimate_to_files
 from .outputs.reports.writing import write_report as write_report

@@ -9,6 +9,7 @@ from pydsse.grid.feeder import Feeder
 from pydsse.grid.matrices import GROUND
 from pydsse.opendss import builtin
 from pydsse.opendss.circuit import reopen_engine
+from pydsse.opendss.engine import Engine
 
 
 def reconnecting(feeder: Feeder, name: str, terminal: int, nodes: np.ndarray) -> str:
@@ -25,20 +26,24 @@ def scaling(feeder: Feeder, factors: Mapping[str, float]) -> list[str]:
     with reopen_engine(feeder) as engine:
         for name, factor in factors.items():
             engine.activate(name)
-            if name.startswith("line.") and (engine.text("geometry") or engine.text("spacing")):
-                settings = _as_matrices(feeder.elements[name], factor, engine.dss.Solution.Frequency())
-            elif name.startswith("line."):
-                settings = f"length={factor * engine.number('length'):.9g}"
-            else:
-                lists = {
-                    key: (f"{factor * x:.9g}" for x in engine.numbers(key)) for key in ("xscarray", "%rs")
-                }
-                settings = " ".join(f"{key}=[{' '.join(figures)}]" for key, figures in lists.items())
-            commands.append(f'edit "{name}" {settings}')
+            commands.append(f'edit "{name}" {scaled(engine, feeder.elements[name], factor, factor)}')
     return commands
 
 
-def _as_matrices(line: Element, factor: float, hertz: float) -> str:
+def scaled(engine: Engine, element: Element, r: float, x: float) -> str:
+    """The settings that multiply the R and X of the engine's active element. A line's are both its length's."""
+    if element.kind != "line":
+        lists = {
+            key: " ".join(f"{factor * each:.9g}" for each in engine.numbers(key))
+            for key, factor in (("xscarray", x), ("%rs", r))
+        }
+        return " ".join(f"{key}=[{figures}]" for key, figures in lists.items())
+    if engine.text("geometry") or engine.text("spacing"):
+        return as_matrices(element, r, engine.dss.Solution.Frequency())
+    return f"length={r * engine.number('length'):.9g}"
+
+
+def as_matrices(line: Element, factor: float, hertz: float) -> str:
     """Once OpenDSS has solved a line that is given by its wires, it ignores a new length. So its figures are restated."""
     primitive = line.primitive if line.when_closed is None else line.when_closed[-1]
     own, across = np.hsplit(primitive[: len(primitive) // 2], 2)
@@ -57,7 +62,11 @@ def removing(feeder: Feeder, capacitor: int) -> list[str]:
     return [f'edit "{name}" enabled=no' for name in (feeder.elements.names[capacitor], *controls)]
 
 
-def edited_script(feeder: Feeder, commands: Iterable[str]) -> str:
+def own_commands(feeder: Feeder) -> list[str]:
+    """Those that define the feeder."""
     is_builtin = feeder.script in builtin.NAMES
-    own = ["clear", *builtin.commands(feeder.script)] if is_builtin else [f'redirect "{feeder.script}"']
-    return "\n".join([*own, *commands, "solve", ""])
+    return ["clear", *builtin.commands(feeder.script)] if is_builtin else [f'redirect "{feeder.script}"']
+
+
+def edited_script(feeder: Feeder, commands: Iterable[str]) -> str:
+    return "\n".join([*own_commands(feeder), *commands, "solve", ""])

@@ -1,0 +1,39 @@
+"""What calibration believes before any reading, beyond the estimator's assumptions. docs/calibrate.md gives the reasons."""
+
+import numpy as np
+
+CONFIDENT = 0.9  # the probability from which a finding is applied
+WORTH_LISTING = 0.5
+SURE_OF_SCRIPT = 0.01  # above this probability of an error, the readings cannot tell
+
+# The probability of each error, for one thing that could have it
+WRONG_TRANSFORMER = 0.02
+NEAREST_TRANSFORMERS = 40  # that could be the right one
+NEARNESS = 1.5  # the k-th nearest transformer is k to this power less likely than the nearest
+WRONG_LABEL = 0.005
+WRONG_CLOCK = 0.002
+WRONG_SIGN = 0.002
+WRONG_GAIN = 0.003
+UNDER_RECORDING = 0.01
+GENERATION = 0.05
+WRONG_SETTING = 0.1  # of a regulator
+WRONG_SWITCHING = 0.05  # of an open tie
+CHANGED = 0.001  # that an error began or ended during the history
+
+# Sizes of errors, as natural logarithms. Each is as likely as the next.
+VOLTAGE_GAINS = np.geomspace(0.005, 0.15, 100)
+FLOW_GAINS = np.geomspace(0.1, 2.5, 100)
+POWER_GAINS = np.geomspace(0.2, 2.5, 100)  # of a customer's meter
+LEAST_DATED_GAIN = 0.4  # a smaller change in a customer's effect could be one of power factor
+TAP_STEPS = ((0.025, 0.35), (0.05, 0.15))  # off the script's, each way; its share of the probability
+
+# Spreads of lasting parameters, until the feeder's own are learned
+TRANSFORMER_SPREAD = 0.15
+REACTANCE_SPREAD = 0.15  # against the resistance
+ASYMMETRY_SPREAD = 0.1  # of a conductor's own impedance
+SLOPE_SPREAD = 0.15  # of kvar for each further kW
+KIND_SPREAD = 0.15  # of the impedances of one kind together
+TAIL_DEGREES = 4.0  # of Student's t
+
+NOISE_SHARE = 0.1  # of a meter's declared sigma, until its noise is learned
+OUTLIER = 7.0  # in a meter's own usual deviations
