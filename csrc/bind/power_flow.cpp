@@ -85,7 +85,7 @@ void solve(const CircuitTables& tables, const Where& where, int64_t batch, py::h
 
 void adjoint(const CircuitTables& tables, const Where& where, int64_t batch, py::handle power, py::handle state,
              double tolerance, int32_t max_iterations, py::handle voltage, py::handle grad_voltage,
-             py::handle grad_power, py::handle grad_source) {
+             py::handle grad_power, py::handle grad_source, py::handle multiplier) {
     const Place place = place_of(where);
     const Operands given(place);
     FlowAdjointArgs a{flow_inputs(tables, place, batch, power, py::none(), state, tolerance, max_iterations)};
@@ -93,6 +93,9 @@ void adjoint(const CircuitTables& tables, const Where& where, int64_t batch, py:
     a.grad_voltage = given.input<Complex>("grad_voltage", grad_voltage, {batch, a.circuit.pattern.size});
     a.grad_power = given.output<Complex>("grad_power", grad_power, {batch, a.circuit.device_count});
     a.grad_source = given.output<double>("grad_source", grad_source, {batch});
+    if (!multiplier.is_none()) {
+        a.multiplier = given.output<Complex>("multiplier", multiplier, {batch, a.circuit.pattern.size});
+    }
     launch_without_gil(a, place);
 }
 
@@ -106,7 +109,8 @@ void bind_power_flow(py::module_& module) {
         .def("solve", &solve, "place"_a, "batch"_a, py::kw_only(), "power"_a, "source"_a, "state"_a, "tolerance"_a,
              "max_iterations"_a, "voltage"_a, "change"_a, "current"_a = py::none(), "drawn"_a = py::none())
         .def("adjoint", &adjoint, "place"_a, "batch"_a, py::kw_only(), "power"_a, "state"_a, "tolerance"_a,
-             "max_iterations"_a, "voltage"_a, "grad_voltage"_a, "grad_power"_a, "grad_source"_a);
+             "max_iterations"_a, "voltage"_a, "grad_voltage"_a, "grad_power"_a, "grad_source"_a,
+             "multiplier"_a = py::none());
 }
 
 }  // namespace pydsse

@@ -154,6 +154,7 @@ struct FlowAdjointArgs : FlowInputs {
     const Complex *voltage{}, *grad_voltage{};
     Complex* grad_power{};
     double* grad_source{};
+    Complex* multiplier{};  // optional, by node: the loss moves by Re(multiplier . the injected current)
 };
 
 // The kernels that also run on a GPU. all.h adds the others.

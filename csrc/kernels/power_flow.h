@@ -235,6 +235,11 @@ PYDSSE_BODY void iterate(const Tile& tile, const FlowAdjointArgs& a, const Array
         s.grad_power[b.device] = s.grad_power[b.device] - Cx<L>{per_kva.re * r.gain[0], per_kva.im * r.gain[1]};
     }
     tile.store(a.grad_power, s.grad_power, c.device_count);
+    if (a.multiplier) {
+        for (int32_t k = 0; k < e.first_active; ++k) s.multiplier[e.node[k]] = s.right_side[e.node[k]];
+        substitute<true>(e, lu, s.multiplier, 0, e.first_active);
+        tile.store(a.multiplier, s.multiplier, e.size);
+    }
 }
 
 // For FlowArgs and FlowAdjointArgs.

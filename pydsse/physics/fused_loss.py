@@ -7,14 +7,16 @@ from torch import Tensor
 
 from pydsse.physics.admittance import Pattern
 from pydsse.physics.operands import REAL_TYPE, check_operands, is_eager
-from pydsse.physics.product import multiply, outer_op
-from pydsse.physics.tensors import dense, place_of, pointer
+from pydsse.physics.product import multiply, outer
+from pydsse.physics.tensors import dense, in_forward_mode, place_of, pointer
 
 
 def mean_residual(
     values: Tensor, v: Tensor, i: Tensor, state: Tensor | None, pattern: Pattern, weight: float
 ) -> Tensor:
     """weight · mean |Y·v − i|, by the cheapest route that autograd and the compiler allow."""
+    if in_forward_mode():
+        return multiply(values, v, i, state, pattern.handle, False).abs().sum() * (weight / max(v.numel(), 1))
     learning = torch.is_grad_enabled()
     for_v = learning and v.requires_grad
     for_i = learning and i.requires_grad
@@ -68,7 +70,7 @@ def _recomputed_gradients(ctx: Any, grad: Tensor, handle: int, weight: float) ->
     needs_values, needs_v, needs_i = ctx.needs_input_grad[:3]
     grad_residual = multiply(values, v, i, state, handle, False).sgn() * (grad * (weight / max(v.numel(), 1)))
     return [
-        outer_op(grad_residual, v, handle) if needs_values else None,
+        outer(grad_residual, v, handle) if needs_values else None,
         multiply(values, grad_residual, None, state, handle, True) if needs_v else None,
         -grad_residual if needs_i else None,
     ]
@@ -91,7 +93,7 @@ class _EagerLoss(torch.autograd.Function):
         # Autograd keeps a gradient without copying it if nothing else holds it, so hand these over once.
         ready = ctx.gradients
         ctx.gradients = None
-        if ctx.needs_input_grad[0] or torch.is_grad_enabled():
+        if ctx.needs_input_grad[0] or torch.is_grad_enabled() or in_forward_mode():
             return *_recomputed_gradients(ctx, grad, pattern.handle, weight), None
         if ready is None:  # the same pass again, since gradcheck expects the same bits
             values, v, i, state = ctx.saved_tensors

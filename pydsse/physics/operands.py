@@ -7,7 +7,7 @@ from torch import Tensor
 from pydsse.errors import InputError, OperandTypeError
 from pydsse.physics.admittance import Admittance, Pattern
 from pydsse.physics.solver import as_numbers
-from pydsse.physics.tensors import check_complex
+from pydsse.physics.tensors import check_complex, require_constant_state
 
 State = Tensor | np.ndarray | None
 _PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
@@ -35,8 +35,7 @@ def _state_for(v: Tensor, state: Tensor | np.ndarray) -> Tensor:
         state = torch.as_tensor(state if tracing else as_numbers("state", state, real=True).astype(float))
     if state.is_complex():
         raise OperandTypeError(f"state must hold real numbers, not {state.dtype}")
-    if state.requires_grad:
-        raise InputError("there is no gradient for state; detach it")
+    require_constant_state(state)
     state = state.to(v.device, REAL_TYPE[v.dtype])
     try:
         return state.expand(*v.shape[:-1], -1)

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from pydsse.physics.admittance import Pattern
 from pydsse.physics.operands import check_operands, is_eager
-from pydsse.physics.tensors import dense, place_of, pointer
+from pydsse.physics.tensors import dense, in_forward_mode, place_of, pointer
 
 
 def _product(
@@ -44,7 +45,7 @@ def _product_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     values, x, state = ctx.saved_tensors
     needs_values, needs_x, needs_offset = ctx.needs_input_grad[:3]
     left, right = (x, grad) if ctx.adjoint else (grad, x)
-    grad_values = outer_op(left, right, ctx.handle) if needs_values else None
+    grad_values = outer(left, right, ctx.handle) if needs_values else None
     grad_x = multiply(values, grad, None, state, ctx.handle, not ctx.adjoint) if needs_x else None
     grad_offset = -grad if needs_offset else None
     return grad_values, grad_x, grad_offset, None, None, None
@@ -56,17 +57,36 @@ class _EagerProduct(torch.autograd.Function):
         output = _product(*inputs)
         _save_product(ctx, inputs, output)
         ctx.pattern = Pattern.find(ctx.handle)  # it must outlive the caller's Admittance
+        if in_forward_mode():
+            ctx.save_for_forward(inputs[0], inputs[1], inputs[3])
         return output
 
     backward = staticmethod(_product_backward)
+
+    @staticmethod
+    def jvp(ctx: Any, of_values: Tensor, of_x: Tensor, of_offset: Tensor | None, *_: Any) -> Tensor:
+        values, x, state = ctx.saved_tensors
+        tangent = multiply(values, of_x, of_offset, state, ctx.handle, ctx.adjoint)
+        return tangent + multiply(of_values, x, None, None, ctx.handle, ctx.adjoint)
 
 
 def multiply(
     values: Tensor, x: Tensor, offset: Tensor | None, state: Tensor | None, handle: int, adjoint: bool
 ) -> Tensor:
     """Y·x − offset under autograd. With `adjoint`, Y's conjugate transpose takes its place."""
-    operator = _EagerProduct.apply if is_eager(values, x, offset, state) else product_op
+    operator = _EagerProduct.apply if is_eager(values, x, offset, state) or in_forward_mode() else product_op
     return operator(values, x, offset, state, handle, adjoint)
+
+
+def outer(left: Tensor, right: Tensor, handle: int) -> Tensor:
+    """`_outer` under autograd. A registered operator would drop the tangents of forward mode."""
+    if not in_forward_mode():
+        return outer_op(left, right, handle)
+    left, of_left = forward_ad.unpack_dual(left)
+    right, of_right = forward_ad.unpack_dual(right)
+    pairs = [pair for pair in ((of_left, right), (left, of_right)) if all(each is not None for each in pair)]
+    primal = outer_op(left, right, handle)
+    return forward_ad.make_dual(primal, sum(outer_op(*pair, handle) for pair in pairs)) if pairs else primal
 
 
 def _outer(left: Tensor, right: Tensor, handle: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from pydsse.errors import InputError, OperandTypeError
 from pydsse.physics.native import Place, extension
@@ -32,6 +33,20 @@ def dense(tensor: Tensor) -> Tensor:
 
 def pointer(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
+
+
+def in_forward_mode() -> bool:
+    """Whether any tensor can have a tangent. Asking each would slow a small batch."""
+    return forward_ad._current_level >= 0
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    return in_forward_mode() and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def require_constant_state(state: Tensor) -> None:
+    if state.requires_grad or has_tangent(state):
+        raise InputError("there is no gradient for state; detach it")
 
 
 def check_complex(name: str, tensor: Tensor, width: int, unit: str) -> None:
