@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import gzip
 import os
 import threading
@@ -39,6 +40,7 @@ def model(town, tmp_path_factory):
 def _an_inbox(_in_a_scratch_folder, monkeypatch):
     Path("in").mkdir()
     monkeypatch.setattr(inbox, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(gc, "collect", lambda: 0)  # it is slow in a process that has run many tests
     monkeypatch.setattr(publishing.estimates, "page", lambda *_: "")  # the real process makes these two
     monkeypatch.setattr(publishing, "whole_table", lambda *_: pd.DataFrame())
 

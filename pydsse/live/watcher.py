@@ -1,5 +1,6 @@
 """Decides what becomes of each file: it is taken, waited for or skipped."""
 
+import gc
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,8 @@ from pydsse.live.ledger import Ledger
 from pydsse.live.notices import Notes, Notice, Notify
 from pydsse.live.publishing import Publisher
 from pydsse.live.reading import Contents, known_stem, noting, read
-from pydsse.outputs.summary import LISTED
 from pydsse.outputs.summary_text import counted, when
+from pydsse.outputs.tally import LISTED
 from pydsse.storage.staging import NO_ROOM
 
 
@@ -48,6 +49,8 @@ class Watcher:
                 self._ledger.forget(self._inbox.is_gone)
         self._estimation.report()
         self._publisher.summarise(self._files())
+        if readable:
+            gc.collect()  # Python counts objects, and would let cycles of a few large arrays pile up
 
     def _catch_up(self) -> None:
         with noting() as notes:

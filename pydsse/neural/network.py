@@ -14,7 +14,7 @@ from pydsse.neural.scaling import CLIP, Inputs, Outputs
 from pydsse.neural.settings import Settings
 from pydsse.neural.twin import Twin
 from pydsse.physics.flow_layer import solve_tensors
-from pydsse.physics.solver import TOLERANCE, Solver
+from pydsse.physics.solver import TOLERANCE
 
 ARCHITECTURES: dict[str, Callable[[Tensor, int, Settings], nn.Module]] = {
     "dt": Twin,
@@ -76,4 +76,4 @@ class Network(nn.Module):
         if self.settings.physics != "layer":
             return torch.view_as_complex(targets.unflatten(-1, (-1, 2)))
         power = torch.complex(targets[..., :-1:2], targets[..., 1::2])
-        return solve_tensors(Solver.of(self.feeder), power, targets[..., -1], state, TOLERANCE / 100)[0]
+        return solve_tensors(self.feeder, power, targets[..., -1], state, TOLERANCE / 100)[0]

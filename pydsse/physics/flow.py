@@ -12,8 +12,6 @@ from pydsse.grid.feeder import Feeder
 from pydsse.physics.impedances import Scaled
 from pydsse.physics.solver import TOLERANCE, Solver, as_numbers
 
-_NO_ELEMENTS = np.zeros(0, int)
-
 
 def power_flow(
     feeder: Feeder,
@@ -66,7 +64,7 @@ def power_flow(
     if torch and any(isinstance(given, torch.Tensor) for given in (power, source, state, factors)):
         from pydsse.physics.flow_layer import solve_tensors
 
-        voltages, solved = solve_tensors(feeder, power, source, state, elements, factors, tolerance)
+        voltages, solved = solve_tensors(feeder, power, source, state, tolerance, elements, factors)
         converged = solved.cpu().numpy()
     else:
         solver = Solver.of(feeder) if factors is None else Scaled(feeder, elements, factors).solver
@@ -110,10 +108,10 @@ def _by_name(what: str, given: Any, names: Sequence[str]) -> Any:
     return given.to_numpy()[..., [column[name] for name in names]]
 
 
-def _factors(feeder: Feeder, impedance: Any) -> tuple[np.ndarray, Any]:
+def _factors(feeder: Feeder, impedance: Any) -> tuple[Any, Any]:
     """The elements, and their factors as one array or tensor."""
     if impedance is None:
-        return _NO_ELEMENTS, None
+        return None, None
     if not isinstance(impedance, Mapping) and _labels(impedance) is None:
         return np.arange(len(feeder.elements)), impedance
     named = list(impedance.items())

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +22,13 @@ _ONCE = "power_flow has only first derivatives, in reverse mode; take finite dif
 
 
 def solve_tensors(
-    feeder: Feeder, power: Any, source: Any, state: Any, elements: np.ndarray, factors: Any, tolerance: float
+    feeder: Feeder,
+    power: Any,
+    source: Any,
+    state: Any,
+    tolerance: float,
+    elements: Any = None,
+    factors: Any = None,
 ) -> tuple[Tensor, Tensor]:
     """Complex128 voltages (..., nodes), and which snapshots converged. The rest are NaN, with no gradient."""
     scaled = None
