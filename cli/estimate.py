@@ -48,7 +48,7 @@ def estimate(
         Option(metavar="TIME", help="That step, such as '2025-06-02 17:30'. By default, the peak."),
     ] = None,
     report: options.Report = None,
-    limits: options.LimitsOfStandard = None,
+    limits: options.Limits = None,
     standard: options.Standard = None,
     causal: Annotated[bool, Option("--causal", help="Use no later reading, as in live operation.")] = False,
     json: Annotated[bool, Option("--json", help="Print the summary as JSON, and nothing else.")] = False,

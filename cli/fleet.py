@@ -11,7 +11,21 @@ if TYPE_CHECKING:
     from pydsse.tables.layout import Layout
 
 _SHOWN_ROWS = 20
-_SHOWN = {"name": "feeder", "nodes_outside": "nodes outside", "steps_outside": "steps outside", "steps": "of"}
+_OF_VOLTAGES = {  # by key: the heading and the format
+    "nodes_outside": ("nodes outside", "d"),
+    "steps_outside": ("steps outside", "d"),
+    "steps": ("of", "d"),
+    "lowest_v_pu": ("lowest pu", ".4f"),
+    "highest_v_pu": ("highest pu", ".4f"),
+}
+_OF_FINDINGS = {
+    "customers_misconnected": ("customers misconnected", "d"),
+    "findings": ("findings", "d"),
+    "corrections": ("corrections", "d"),
+    "rms_before_pu": ("error before [pu]", ".5f"),
+    "rms_after_pu": ("after", ".5f"),
+    "nodes_outside": ("nodes outside", "d"),
+}
 
 
 @options.reads_tables
@@ -33,14 +47,21 @@ def fleet(
         ),
     ] = None,
     reports: Annotated[bool, Option("--reports", help="Write an HTML page for each feeder.")] = False,
-    limits: options.Limits = "0.95,1.05",
+    calibrate: Annotated[
+        bool, Option("--calibrate", help="Correct each feeder's script from its meters first.")
+    ] = False,
+    rank: Annotated[
+        str | None, Option(metavar="voltages|findings", help="By default, findings with --calibrate.")
+    ] = None,
+    limits: options.Limits = None,
+    standard: options.Standard = None,
     json: options.Json = False,
     force: Annotated[bool, Option("--force", help="Redo the feeders that have not changed, too.")] = False,
     *,
     layout: "Layout",
 ) -> None:
-    """Train and estimate many feeders, and rank them by voltage violations."""
-    bounds = options.limits_of(limits)
+    """Train or calibrate many feeders, estimate them, and rank them."""
+    bounds = None if limits is None else options.limits_of(limits)
     from pydsse.fleets import run
 
     out = out or run.default_out(manifest)
@@ -52,7 +73,10 @@ def fleet(
             workers=workers,
             tables=table or run.TABLES,
             reports=reports,
+            calibrate=calibrate,
+            rank=rank,
             limits=bounds,
+            standard=standard and standard.lower(),
             layout=layout,
             force=force,
             progress=progress,
@@ -60,10 +84,13 @@ def fleet(
     if json:
         show_json(rows)
     else:
-        _show_worst([row for row in rows if row["rank"]])
+        columns = _OF_FINDINGS if calibrate and rank != "voltages" else _OF_VOLTAGES
+        _show_worst([row for row in rows if row["rank"]], columns)
     for row in rows:
         if row["error"]:
             say(f"error: {row['name']}: {row['error']}")
+        elif calibrate and not row["calibrated"]:
+            say(f"note: {row['name']}: {row['notes']}")
     statuses = Counter(row["status"] for row in rows)
     counts = ", ".join(f"{count:,} {status}" for status, count in sorted(statuses.items()))
     noted = sum(bool(row["notes"]) for row in rows)
@@ -75,12 +102,15 @@ def fleet(
         raise Exit(2)
 
 
-def _show_worst(rows: list[dict[str, Any]]) -> None:
+def _show_worst(rows: list[dict[str, Any]], columns: dict[str, tuple[str, str]]) -> None:
     cells = [
-        [*(str(row[key]) for key in _SHOWN), f"{row['lowest_v_pu']:.4f}", f"{row['highest_v_pu']:.4f}"]
+        [
+            row["name"],
+            *("" if row[key] is None else format(row[key], style) for key, (_, style) in columns.items()),
+        ]
         for row in rows[:_SHOWN_ROWS]
     ]
     if cells:
-        show_table([*_SHOWN.values(), "lowest pu", "highest pu"], cells)
+        show_table(["feeder", *(heading for heading, _ in columns.values())], cells)
     if len(rows) > _SHOWN_ROWS:
         show(f"and {len(rows) - _SHOWN_ROWS:,} more")

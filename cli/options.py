@@ -25,8 +25,7 @@ SensorsFile = Annotated[
     Path | None, Option(help="A table channel,sigma or meter,load, perhaps with more columns.")
 ]
 
-Limits = Annotated[str, Option(metavar="LOW,HIGH", help="The allowed voltages, per unit.")]
-LimitsOfStandard = Annotated[
+Limits = Annotated[
     str | None,
     Option(metavar="LOW,HIGH", help="The allowed voltages, per unit: 0.95,1.05, or 0.9,1.1 under en50160."),
 ]

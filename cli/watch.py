@@ -25,7 +25,7 @@ def watch(
     table: Annotated[
         list[str] | None, Option(help="A further table to keep, such as lines. It can be repeated.")
     ] = None,
-    limits: options.LimitsOfStandard = None,
+    limits: options.Limits = None,
     standard: options.Standard = None,
     window: Annotated[str, Option(help="The latest time that the summary and the report cover.")] = "7d",
     patience: Annotated[

@@ -26,7 +26,7 @@ def blocks(page, language):
 
 def test_the_tutorial(cli, opendss):
     shutil.copytree(DOCS / "example", ".", dirs_exist_ok=True)
-    _, first, _ = results = [cli(*shlex.split(command)[1:]) for command in blocks("tutorial.md", "sh")]
+    _, first, _ = results = [cli(*shlex.split(command)[1:]) for command in blocks("tutorial.md", "sh")[:3]]
     assert [status for status, _, _ in results] == [0, 0, 0]
     assert re.search(r"Lowest voltage +0\.[89]\d+ pu at farm\.1", first[1])
     assert re.search(r"Suspect meters\n.*\n.*\nv:school\.3 +8 ", first[1])
@@ -35,6 +35,24 @@ def test_the_tutorial(cli, opendss):
         assert Path(name).read_text().startswith(excerpt)
     exec(blocks("tutorial.md", "python")[0], names := {})
     np.testing.assert_allclose(names["table"]["v"], pd.read_csv("voltages.csv")["v"])
+
+
+def test_the_tutorials_wrong_model(cli, opendss):
+    shutil.copytree(DOCS / "example", ".", dirs_exist_ok=True)
+    commands = blocks("tutorial.md", "sh")[3:]
+    commands.append(commands[2].replace("calibrated/Master.dss", "Village.dss"))
+    results = [cli(*shlex.split(command)[1:]) for command in commands]
+    assert [status for status, _, _ in results] == [0] * 5
+    data, text = pydsse.load_dataset("history"), (DOCS / "tutorial.md").read_text("utf-8")
+    for error in data.errors.itertuples():
+        assert f"| `{error.kind}` | `{error.loads if error.kind == 'transformer' else error.element}`" in text
+    findings = pd.read_csv("calibrated/findings.csv").set_index(["kind", "element"])["found"]
+    assert findings["phase", "transformer.beech"] == "3" and ("generation", "load.ash1") in findings
+    after, before = (float(re.search(r"Hidden meters +([\d.]+)%", results[k][1])[1]) for k in (2, 4))
+    assert after < 0.9 * before and "v:load.fir" in results[4][1]
+    estimated = pd.read_parquet("village.parquet").pivot(index="time", columns="node", values="v")
+    error = estimated[list(data.feeder.nodes)] - np.abs(data.truth.voltages)
+    assert (error.abs() / data.feeder.base_volts).to_numpy().mean() < 1.5e-3
 
 
 @pytest.mark.filterwarnings("ignore:no voltage is metered")

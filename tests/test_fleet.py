@@ -33,14 +33,14 @@ import os, pathlib, signal, time
 from pydsse.outputs.run import Run
 def faulty(self, estimate, add=Run.add):
     here = pathlib.Path({folder!r})
-    if (here / f"die-{{self.feeder.name}}").exists():
+    if (here / f"die-{{estimate.feeder.name}}").exists():
         os.kill(os.getpid(), signal.SIGKILL)
-    if (wait := here / f"wait-{{self.feeder.name}}").exists():
+    if (wait := here / f"wait-{{estimate.feeder.name}}").exists():
         wait.unlink()
         (here / "pid").write_text(str(os.getpid()))
         (here / "pid").rename(here / "waiting")
         time.sleep(120)
-    add(self, estimate)
+    return add(self, estimate)
 def dask_setup(worker):
     Run.add = faulty
 """
@@ -425,3 +425,28 @@ def test_bad_input_gets_one_line_and_status_2(cli, monkeypatch, text, options, c
         status, output, error = cli("fleet", write("fleet.csv", text), *options.split())
     assert (status, output, error.count("\n"), names(".")) == (2, "", 1, ["fleet.csv"])
     assert cause in error
+
+
+def test_feeders_are_calibrated_and_ranked_by_what_was_found(scheduler, cli):
+    village = Path(__file__).parents[1] / "docs" / "example" / "Village.dss"
+    rows = [feeder("unmetered", volts=(6500, 6500))]
+    for name, errors in (("right", None), ("wrong", "phase=0.2")):
+        data = pydsse.generate(village, steps=288, sensors="ami-kvarh", errors=errors, out=name)
+        files = {"readings": f"{name}/readings.parquet", "sensors": f"{name}/sensors.csv"}
+        rows.append({"name": name, "feeder": str(village), **files})
+    pd.DataFrame(rows).to_csv("region.csv", index=False)
+    command = "fleet", "region.csv", "--calibrate", "--scheduler", scheduler
+    status, shown, notes = cli(*command)
+    assert status == 0 and "customers misconnected" in shown and "unmetered: not calibrated" in notes
+
+    summary = pd.read_csv("results/region/summary.csv").set_index("name")
+    assert summary["rank"].fillna(0).to_dict() == {"wrong": 1, "right": 2, "unmetered": 0}
+    assert summary["customers_misconnected"].tolist()[:2] == [6, 0]
+    assert summary["model"].tolist() == ["bayes", "bayes", "nominal"]
+    phases = pd.read_csv("results/region/findings.csv").query("kind == 'phase' and probability > 0.9")
+    assert sorted(phases["name"] + phases["element"]) == sorted("wrong" + data.errors["element"])
+
+    again = json.loads(cli(*command, "--rank", "voltages", "--json")[1])
+    assert again[0]["name"] == "unmetered" and {row["status"] for row in again} == {"unchanged"}
+    assert {row["found_phase"] for row in again} == {None, 0, 2}
+    assert cli("fleet", "region.csv", "--rank", "findings")[0] == 2

@@ -9,11 +9,13 @@ import pandas as pd
 
 from pydsse.errors import InputError, PydsseError
 from pydsse.fleets.manifest import read_entries
-from pydsse.fleets.ranking import Row, ranked, write_rows
+from pydsse.fleets.ranking import ORDERS, Row, ranked, write_findings, write_rows
 from pydsse.fleets.work import MARKER, RunOptions
+from pydsse.outputs.calibrate import FINDINGS
 from pydsse.outputs.files import check_format
-from pydsse.outputs.tables import require_table
-from pydsse.outputs.voltage_limits import Limits
+from pydsse.outputs.standards import limits_for
+from pydsse.outputs.tables import TABLES as BY_STEP
+from pydsse.outputs.tables import WHOLE_TABLES, require_table
 from pydsse.progress import Progress, silent
 from pydsse.storage import staging
 from pydsse.storage.locks import Locked, locked
@@ -32,12 +34,15 @@ def fleet(
     workers: int | None = None,
     tables: Sequence[str] = TABLES,
     reports: bool = False,
-    limits: tuple[float, float] = (Limits.low, Limits.high),
+    calibrate: bool = False,
+    rank: str | None = None,
+    limits: tuple[float, float] | None = None,
+    standard: str | None = None,
     layout: Layout | None = None,
     force: bool = False,
     progress: Progress = silent,
 ) -> list[Row]:
-    """Trains and estimates many feeders, and ranks them by their voltage violations.
+    """Trains or calibrates many feeders, estimates them, and ranks them by their voltages or their scripts' errors.
 
     Without `scheduler` this starts processes, so a script must call it under `if __name__ == "__main__":`.
 
@@ -55,8 +60,12 @@ def fleet(
         The files to write for each feeder, such as "lines.csv".
     reports : bool
         Write an HTML page for each feeder.
-    limits : (float, float)
-        The lowest and highest acceptable voltage, per unit.
+    calibrate : bool
+        Correct each script from its history, or else from its readings, and estimate with the result.
+    rank : "voltages" or "findings", optional
+        What puts a feeder first. By default the findings if there are any to look for, and else the voltages.
+    limits, standard : optional
+        By which the voltages are judged, as `estimate_to_files` takes them.
     layout : Layout, optional
         How to read tables whose units, times or columns are not the usual ones.
     force : bool
@@ -77,7 +86,12 @@ def fleet(
     PydsseError
         If dask is not installed, or the scheduler is lost.
     """
-    bounds = Limits(*limits)
+    bounds = limits_for(standard, limits)
+    rank = rank or ("findings" if calibrate else "voltages")
+    if rank not in ORDERS:
+        raise InputError(f"feeders are ranked by {' or '.join(ORDERS)}, not by {rank!r}")
+    if rank == "findings" and not calibrate:
+        raise InputError("ranking by findings needs --calibrate")
     _check_tables(tables)
     if workers is not None and (scheduler or workers < 1):
         raise InputError("workers is at least 1, and is for the local cluster; a scheduler has its own")
@@ -90,8 +104,17 @@ def fleet(
     if folder.is_dir() and any(folder.iterdir()) and not (folder / MARKER).is_file():
         raise InputError(f"{folder} holds files that no fleet wrote; choose another --out")
     staging.check_not_input(folder / SUMMARY, [manifest])
+    if calibrate:
+        staging.check_not_input(folder / FINDINGS, [manifest])
     options = RunOptions(
-        folder.resolve(), tuple(sorted(tables)), reports, (bounds.low, bounds.high), layout or Layout(), force
+        folder.resolve(),
+        tuple(sorted(tables)),
+        reports,
+        (bounds.low, bounds.high),
+        layout or Layout(),
+        force,
+        calibrate,
+        standard,
     )
     finished = []
     dask = cluster.remote_client(scheduler) if scheduler else cluster.local_client(workers, len(entries))
@@ -100,8 +123,10 @@ def fleet(
         for outcome in cluster.outcomes(client, entries, options):
             finished.append(outcome)
             progress("feeders", len(finished), len(entries))
-        rows = ranked(finished)
+        rows = ranked(finished, rank, calibrate)
         write_rows(rows, folder / SUMMARY)
+        if calibrate:
+            write_findings(rows, folder / FINDINGS)
     return rows
 
 
@@ -114,7 +139,7 @@ def default_out(manifest: Source) -> Path:
 def _check_tables(names: Sequence[str]) -> None:
     tables = [name.split(".")[0] for name in names]
     for name, table in zip(names, tables, strict=True):
-        require_table(table)
+        require_table(table, (*BY_STEP, *WHOLE_TABLES))
         check_format(name)
         if tables.count(table) > 1 or Path(name).name != name:
             raise InputError(f"give each table once, as a file name such as {table}.csv")

@@ -5,9 +5,10 @@ import hashlib
 import json
 import threading
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from pydsse.models.store import load_model
 from pydsse.models.train import train
 from pydsse.opendss import builtin
 from pydsse.opendss.loading import files_of
+from pydsse.outputs.calibrate import FINDINGS, calibrate
 from pydsse.outputs.estimate_to_files import estimate_to_files
 from pydsse.outputs.summary import Summary
 from pydsse.storage import manifests, staging
@@ -39,6 +41,8 @@ class RunOptions:
     limits: tuple[float, float]
     layout: Layout
     force: bool
+    calibrate: bool
+    standard: str | None
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Outcome:
     summary: Summary | None = None
     notes: tuple[str, ...] = ()
     error: str | None = None
+    calibration: Summary | None = None  # what calibrate found, in counts
 
     @classmethod
     def of(cls, error: BaseException) -> "Outcome":
@@ -67,6 +72,8 @@ def _estimated(entry: Entry, options: RunOptions) -> Outcome:
         raise PydsseError(f"a worker cannot see {options.out}; every machine must have it at that path")
     if not entry.feeder or not entry.readings:
         raise InputError(f"its row gives no {'readings' if entry.feeder else 'feeder'}")
+    if options.calibrate and entry.model.lower() == "wls":
+        raise InputError("a calibrated model is bayes; this row gives wls")
     if entry.model and not (entry.history and entry.model.lower() in ("wls", "bayes")):
         raise InputError(f"the model is wls or bayes, and needs a history; this row gives {entry.model!r}")
     subject: str | Path = entry.feeder
@@ -79,23 +86,47 @@ def _estimated(entry: Entry, options: RunOptions) -> Outcome:
 
     # These are taken before the files are used, so one that changes meanwhile is redone by the next run.
     for_model = _digest(
-        [metadata.version("pydsse"), Path(subject).name.lower(), kind, asdict(options.layout)],
+        [
+            metadata.version("pydsse"),
+            Path(subject).name.lower(),
+            kind,
+            asdict(options.layout),
+            options.calibrate,
+        ],
         files_of(subject),
         [sensors] if sensors else [],
-        history,
+        history or (readings if options.calibrate else []),
     )
-    for_results = _digest([for_model, options.tables, options.reports, options.limits], readings)
+    for_results = _digest(
+        [for_model, options.tables, options.reports, options.limits, options.standard], readings
+    )
     folder = options.out / "feeders" / entry.folder
-    if not options.force and (earlier := _finished(folder, for_results)):
+    model = options.out / "models" / entry.folder
+    earlier = None if options.force else _finished(folder, for_results)
+    if earlier and (not earlier.calibration or (model / FINDINGS).is_file()):
         return earlier
 
+    arguments = {
+        "feeder": subject,
+        "readings": history or readings,
+        "sensors": sensors,
+        "layout": options.layout,
+    }
     notes: tuple[str, ...] = ()
+    calibration = None
     with staging.staged_folder("result", folder, entry.folder, force=True) as staged:
-        if history:
-            model = options.out / "models" / entry.folder
-            arguments = {"feeder": subject, "readings": history, "sensors": sensors, "layout": options.layout}
+        if options.calibrate:
+            try:
+                notes, calibration = _made(model, partial(_calibrate, **arguments), for_model, options.force)
+                subject = model
+            except InputError as error:  # as for too few voltage meters. A bad file stops the estimate too
+                notes = (f"not calibrated: {Outcome.of(error).error}",)
+        if history and not calibration:
+            more, _ = _made(
+                model, partial(_train, model=kind, **arguments), f"{for_model} plain", options.force
+            )
             subject = model
-            notes = _trained(model, kind, arguments, for_model, options.force)
+            notes += more
         with warnings.catch_warnings(record=True, action="always") as caught:
             summary = estimate_to_files(
                 subject,
@@ -104,12 +135,13 @@ def _estimated(entry: Entry, options: RunOptions) -> Outcome:
                 tables={name.split(".")[0]: staged.path / name for name in options.tables},
                 report=staged.path / "report.html" if options.reports else None,
                 limits=options.limits,
+                standard=options.standard,
                 layout=options.layout,
             )
         notes = tuple(dict.fromkeys(notes + _notes(caught)))
-        facts = {"inputs": for_results, "notes": notes, "summary": summary}
+        facts = {"inputs": for_results, "notes": notes, "summary": summary, "calibration": calibration}
         manifests.write_manifest(staged.path, "result", facts, {})
-    return Outcome("estimated", summary, notes)
+    return Outcome("estimated", summary, notes, calibration=calibration)
 
 
 def _finished(folder: Path, inputs: str) -> Outcome | None:
@@ -118,22 +150,38 @@ def _finished(folder: Path, inputs: str) -> Outcome | None:
         if manifest["inputs"] == inputs:
             for name in manifest["files"]:
                 manifests.verified(folder, manifest, name)
-            return Outcome("unchanged", manifest["summary"], tuple(manifest["notes"]))
+            return Outcome(
+                "unchanged", manifest["summary"], tuple(manifest["notes"]), None, manifest["calibration"]
+            )
     return None
 
 
-def _trained(folder: Path, kind: str, arguments: dict[str, Any], inputs: str, force: bool) -> tuple[str, ...]:
-    """Trains unless the model in `folder` has these inputs already, and returns the training's notes."""
+def _made(
+    folder: Path, make: Callable[[Path], Summary | None], inputs: str, force: bool
+) -> tuple[tuple[str, ...], Summary | None]:
+    """Makes a model unless that in `folder` has these inputs already. Returns the notes, and what `make` did."""
     stamp = folder / ".inputs"
     with suppress(OSError, ValueError):
-        earlier, *notes = json.loads(stamp.read_text(encoding="utf-8"))
-        if earlier == inputs and not force:
+        earlier, notes, made = json.loads(stamp.read_text(encoding="utf-8"))
+        if earlier == inputs and not force and (made is None or (folder / FINDINGS).is_file()):
             load_model(folder)
-            return tuple(notes)
+            return tuple(notes), made
     with warnings.catch_warnings(record=True, action="always") as caught:
-        train(model=kind, out=folder, force=True, **arguments)
-    stamp.write_text(json.dumps([inputs, *_notes(caught)]), encoding="utf-8")
-    return _notes(caught)
+        made = make(folder)
+    stamp.write_text(json.dumps([inputs, _notes(caught), made]), encoding="utf-8")
+    return _notes(caught), made
+
+
+def _train(folder: Path, **arguments: Any) -> None:
+    train(out=folder, force=True, **arguments)
+
+
+def _calibrate(folder: Path, **arguments: Any) -> Summary:
+    summary = calibrate(out=folder, force=True, **arguments).summary()
+    return {
+        key: summary[key]
+        for key in ("found", "applied", "customers_affected", "rms_before_pu", "rms_after_pu")
+    }
 
 
 def _notes(caught: list[warnings.WarningMessage]) -> tuple[str, ...]:
