@@ -174,6 +174,7 @@ class FeederMap:
     y: Sequence[float | None]
     links: Sequence[Sequence[int]]  # pairs of buses
     services: Sequence[Sequence[int]]  # likewise, at or to a low voltage
+    ties: Sequence[Sequence[int]]  # likewise, at an open switch
     source: int
     is_schematic: bool
     labels: Sequence[str]  # of all buses, or none

@@ -39,7 +39,7 @@ class Events:
         self._milliseconds = wall_clock(history.time) / 1000
         self._starts = stamps(table["start"])
         self._names = [
-            f"{kind.capitalize()} at {place}, {start}"
+            f"Loss of supply, {start}" if place.startswith("vsource.") else f"{kind.capitalize()} at {place}, {start}"
             for kind, place, start in zip(table["kind"], table["likeliest"], self._starts, strict=True)
         ]
         self._buses = [atlas.buses_of(place) for place in table["likeliest"]]

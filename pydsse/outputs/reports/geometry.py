@@ -72,6 +72,16 @@ class Tree:
                 mask[each] = True
         return mask
 
+    def greatest_below(self, buses: np.ndarray, values: np.ndarray) -> list[int]:
+        """By bus: which of some values, each at a bus, is the greatest among those that it feeds, or −1."""
+        order = np.argsort(values, kind="stable")
+        rank = np.full(len(self.parent), -1)
+        np.maximum.at(rank, buses[order], np.arange(len(order)))
+        for bus in reversed(self._outward):
+            if (parent := self.parent[bus]) >= 0:
+                rank[parent] = max(rank[parent], rank[bus])
+        return np.append(order, -1)[rank].tolist()
+
     def positions(self) -> np.ndarray:
         """(buses, 2). No two are the same."""
         return self._schematic() if self.is_schematic else self._completed()

@@ -29,7 +29,9 @@ class Atlas:
         labels = buses.names if len(x) <= _LABELLED_BUSES else ()
         is_service = self.tree.is_low_voltage[buses.links].any(axis=1)
         links, services = buses.links[~is_service].tolist(), buses.links[is_service].tolist()
-        return FeederMap(x, y, links, services, self.source, self.tree.is_schematic, labels, marked)
+        is_open = self.feeder.elements.status == 0
+        ties = [ends for k in np.flatnonzero(is_open) if len(ends := self.element_buses[k]) == 2]
+        return FeederMap(x, y, links, services, ties, self.source, self.tree.is_schematic, labels, marked)
 
     @cached_property
     def device_bus(self) -> list[int]:

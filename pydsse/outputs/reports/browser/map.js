@@ -89,7 +89,9 @@ class FeederMap {
     this.positions = view.subjects.map((key) => this.position(report.subjects.get(key)));
     this.tabs.forEach((tab, k) => (tab.ariaPressed = this.map.views[k] === view));
     const classes = view.classes.map(({ label, colour }) => ({ label, colour, shape: "mark" }));
-    const text = `${view.text} ${this.map.is_schematic ? "The model has too few coordinates, so this is a schematic." : ""}`;
+    const signs = `The square is the source${this.map.ties.length ? ", and an open switch is dotted" : ""}.`;
+    const schematic = this.map.is_schematic ? "The model has too few coordinates, so this is a schematic." : "";
+    const text = `${view.text} ${signs} ${schematic}`;
     this.key.replaceChildren(view.stops.length ? this.colourBar() : legend(classes), caption(text));
     return this.draw();
   }
@@ -140,13 +142,14 @@ class FeederMap {
   }
 
   draw() {
-    const { links, services, source, is_schematic, labels } = this.map;
+    const { links, services, ties, source, is_schematic, labels } = this.map;
     this.area = report.selected.area;
     const area = new Set(this.area.length ? this.area : this.view.area);
     const inArea = [...links, ...services].filter((ends) => ends.some((bus) => area.has(bus)));
     const square = { symbol: "square-open", size: this.size + 10, color: INK, line: { width: 1.5 } };
     const traces = [
       this.wires(inArea, { color: "#d9c9f0", width: this.size + 8 }),
+      this.wires(ties, { color: WIRE, width: 1, dash: "dot" }),
       this.wires(services, { color: SERVICE, width: 0.8 }),
       this.wires(links, { color: WIRE, width: 1.4 }),
       scatter([this.position({ buses: [source] })], { mode: "markers", marker: square }),

@@ -1,0 +1,252 @@
+"""The report of `pydsse calibrate`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pydsse.calibration.finding import CANNOT_TELL
+from pydsse.calibration.result import Calibration
+from pydsse.metering.channels import parse_channels
+from pydsse.metering.quantities import QUANTITY
+from pydsse.outputs import calibration_text
+from pydsse.outputs.reports.comparison import ERROR, error_columns, error_scale, error_view, modelled
+from pydsse.outputs.reports.contents import (
+    CHANCE,
+    COLOURS,
+    COUNT,
+    GREY,
+    INK,
+    TIME,
+    Colour,
+    Column,
+    Figure,
+    Line,
+    Section,
+    Subject,
+    Table,
+    TimeChart,
+    View,
+    key,
+    keys,
+    stamps,
+)
+from pydsse.outputs.reports.figures import spread_of_errors
+from pydsse.outputs.reports.maps import Atlas
+from pydsse.outputs.reports.page import Page
+from pydsse.outputs.reports.spans import PU_RESOLUTION, Envelope, Spans
+from pydsse.outputs.summary_text import Fact, counted
+
+_BEFORE, _AFTER = COLOURS[1], COLOURS[0]
+_KINDS = ("phase", "transformer", "capacitor", "tap", "generation", "switch", "under-recording", "meter")
+_CLASSES = {
+    **{kind: Colour(colour, kind) for kind, colour in zip(_KINDS, COLOURS, strict=True)},
+    "impedance": Colour("#b9c1cb", "impedance"),
+}
+_REST = "`findings.csv` has every row."
+
+
+def page(result: Calibration) -> str:
+    """The HTML of a page that needs no network."""
+    atlas = Atlas(result.original)
+    meters = _Meters(result, atlas)
+    findings = result.details.reset_index(drop=True)
+    findings["name"] = _names(findings)
+    is_told = findings["found"] != CANNOT_TELL
+    told, untold = findings[is_told], findings[~is_told]
+
+    views = [
+        _view("Findings", "Errors in the model or its meters.", told),
+        _view("Cannot tell", "What the readings neither confirm nor correct.", untold),
+        *meters.views(),
+    ]
+    sections = [
+        Section("Map", [atlas.map(views)]),
+        Section("Findings", [_findings_table(told)])
+        if len(told)
+        else Section("Findings", text="The readings show no error in the model."),
+        Section("Before and after", [_validations(result), meters.spread(), meters.table()]),
+    ]
+    if len(untold):
+        text = "These stay as the model has them, and their doubt stays in the error bars."
+        sections.insert(2, Section("Cannot tell", [_untold_table(untold)], text))
+    subjects = [*(_subject(row, atlas, meters) for row in findings.itertuples()), *meters.subjects()]
+    opening = key("finding", told["name"].iloc[0]) if len(told) else meters.worst
+    return Page(
+        "Calibration",
+        result.original.name,
+        calibration_text.scope(result),
+        _facts(result, told),
+        sections,
+        [calibration_text.first_findings(result)],
+        subjects=subjects,
+        opening=opening,
+        search_hint="Find a customer, element or meter",
+        spans=meters.spans,
+        envelopes=meters.envelopes(),
+    ).html()
+
+
+class _Meters:
+    """The voltage meters, with the power flow of each model at the metered loads."""
+
+    def __init__(self, result: Calibration, atlas: Atlas) -> None:
+        self._names = list(result.readings.columns)
+        channels = parse_channels(result.original, self._names)
+        self._base_volts = channels.base_volts
+        self._read, self._before, self._after = (
+            each.to_numpy(float) / self._base_volts
+            for each in (result.readings, result.modelled_before, result.modelled_after)
+        )
+        self._errors = {"Before": self._before - self._read, "After": self._after - self._read}
+        self._mean_error = {
+            label: pd.DataFrame(error).abs().mean().to_numpy() for label, error in self._errors.items()
+        }
+        self._bus = channels.feeder.buses.of_node[channels.node]
+        self._gain = np.nan_to_num(self._mean_error["Before"] - self._mean_error["After"], nan=-np.inf)
+        self._order = np.argsort(-self._mean_error["Before"], kind="stable")
+        self._best_below = atlas.tree.greatest_below(self._bus, self._gain)
+        self._at_place = {name.partition(":")[2]: k for k, name in enumerate(self._names)}
+        self.worst = key("meter", self._names[self._order[0]])
+
+        self._history = result.history
+        self._channel = {name: k for k, name in enumerate(result.history.sensors.channels.names)}
+        self._time = pd.DatetimeIndex(result.readings.index)
+        self._recorded: dict[int, int] = {}  # by channel of the history: its column in that envelope
+        self.spans = Spans.of(self._time, 6 * len(self._names))
+
+    def envelopes(self) -> dict[str, Envelope]:
+        steps = np.minimum(self._history.time.searchsorted(self._time), len(self._history) - 1)
+        recorded = self._history.columns(np.array(list(self._recorded), int)).at(steps)
+        return {
+            "read": Envelope(self.spans, len(self._names), PU_RESOLUTION).add(0, self._read),
+            "before": modelled(self.spans, self._before),
+            "after": modelled(self.spans, self._after),
+            "recorded": Envelope(self.spans, len(self._recorded)).add(0, recorded),
+        }
+
+    def chart(self, meter: int, title: str) -> TimeChart:
+        base = round(float(self._base_volts[meter]), 2)
+        lines = [
+            Line("model before", "before", meter, _BEFORE, base_volts=base),
+            Line("model after", "after", meter, _AFTER, base_volts=base),
+            Line("reading", "read", meter, INK, "readings", base_volts=base),
+        ]
+        before, after = (errors[meter] for errors in self._mean_error.values())
+        text = f"The model was {before:.3%} off on average, and is {after:.3%} off." if after >= 0 else ""
+        return TimeChart(title, "pu", lines, text=text, height=230)
+
+    def evidence(self, element: str, bus: int) -> tuple[list[TimeChart], list[str]]:
+        """The element's own meter or else the one behind it that gained most, and any power that it recorded."""
+        place = element.partition(":")[2] or element
+        meter = self._at_place.get(place, self._best_below[bus])
+        charts = [self.chart(meter, self._names[meter])] if meter >= 0 else []
+        channels = self._history.sensors.channels
+        for name in (element, f"kwh:{place}", f"p:{place}"):
+            if (channel := self._channel.get(name)) is not None and channels.quantity[channel] != "v":
+                column = self._recorded.setdefault(channel, len(self._recorded))
+                lines = [Line("recorded", "recorded", column, GREY)]
+                unit = QUANTITY[channels.quantity[channel]].unit
+                charts.append(TimeChart(name, unit, lines, from_zero=True, height=140))
+                break
+        return charts, [key("meter", self._names[meter])] if meter >= 0 else []
+
+    def subjects(self) -> list[Subject]:
+        return [
+            Subject("meter", name, [bus], [self.chart(k, "Read and modelled")])
+            for k, (name, bus) in enumerate(zip(self._names, self._bus.tolist(), strict=True))
+        ]
+
+    def views(self) -> list[View]:
+        scale, subjects = error_scale(*self._mean_error.values()), keys("meter", self._names)
+        return [
+            error_view(label, f"The model's mean error at each meter, {label.lower()} the corrections.", subjects, errors, scale)
+            for label, errors in self._mean_error.items()
+        ]
+
+    def spread(self) -> Figure:
+        errors = {"before": (_BEFORE, self._errors["Before"]), "after": (_AFTER, self._errors["After"])}
+        return spread_of_errors(errors, "Of a power flow at the metered loads, against the readings that were fitted.")
+
+    def table(self) -> Table:
+        names = [self._names[k] for k in self._order]
+        before, after = (errors[self._order] for errors in self._mean_error.values())
+        columns = [
+            Column("channel", names),
+            Column.of_figures("error before", before, ERROR),
+            Column.of_figures("error after", after, ERROR),
+            Column.of_figures("change", after - before, ERROR),
+        ]
+        return Table("Each meter against the model", columns, keys("meter", names), "Mean errors, the worst before first.")
+
+
+def _names(findings: pd.DataFrame) -> pd.Series:
+    """Distinct, though one element may have several findings of a kind."""
+    names = findings["kind"].astype(str).str.capitalize() + " of " + findings["element"].astype(str)
+    number = names.groupby(names).cumcount() + 1
+    return names.where(number == 1, names + " (" + number.astype(str) + ")")
+
+
+def _subject(finding: Any, atlas: Atlas, meters: _Meters) -> Subject:
+    buses = atlas.buses_of(finding.element) or atlas.buses_of(finding.bus) or [atlas.source]
+    charts, related = meters.evidence(finding.element, max(buses, key=atlas.tree.km.__getitem__))
+    return Subject("finding", finding.name, buses, charts, finding.note, related)
+
+
+def _facts(result: Calibration, told: pd.DataFrame) -> list[Fact]:
+    topics = {"Hidden meters": "before-and-after", "Cannot tell": "cannot-tell"}
+    applied = int(told["applied"].sum())
+    first = Fact("Corrections", f"{applied:,} applied", f"of {counted(len(told), 'finding')}", topic="findings")
+    return [first, *(replace(fact, topic=topics.get(fact.label, "")) for fact in calibration_text.facts(result))]
+
+
+def _view(label: str, text: str, findings: pd.DataFrame) -> View:
+    """Impedances are many and slight, so they lie beneath the rest."""
+    is_impedance = findings["kind"] == "impedance"
+    findings = findings.loc[is_impedance.sort_values(kind="stable").index]
+    kinds = [kind for kind in _CLASSES if kind in set(findings["kind"])]
+    return View(
+        label,
+        text,
+        keys("finding", findings["name"]),
+        [kinds.index(kind) for kind in findings["kind"]],
+        classes=[_CLASSES[kind] for kind in kinds],
+        prominent=int((~is_impedance).sum()),
+        notes=[f"model: {row.model}; found: {row.found}" for row in findings.itertuples()],
+    )
+
+
+def _findings_table(findings: pd.DataFrame) -> Table:
+    columns = [
+        Column("finding", findings["name"].tolist()),
+        Column("model", findings["model"].tolist()),
+        Column("found", findings["found"].tolist()),
+        Column.of_figures("probability", findings["probability"], CHANCE),
+        Column("applied", np.where(findings["applied"], "yes", "no").tolist()),
+        Column.of_figures("customers", findings["customers"], COUNT, is_listed=False),
+        Column.of_figures("effect on their voltage", findings["effect"], ERROR, is_listed=False),
+        Column("since", stamps(findings["since"]), TIME, is_listed=False),
+    ]
+    text = "Those that matter most come first. Only confident ones are applied."
+    return Table("What differs from the model", columns, keys("finding", findings["name"]), text, _REST, findings["note"].tolist())
+
+
+def _untold_table(findings: pd.DataFrame) -> Table:
+    columns = [
+        Column("question", findings["name"].tolist()),
+        Column("model", findings["model"].tolist()),
+        Column.of_figures("customers", findings["customers"], COUNT),
+    ]
+    return Table("What the readings leave open", columns, keys("finding", findings["name"]), "", _REST, findings["note"].tolist())
+
+
+def _validations(result: Calibration) -> Table:
+    scores = pd.concat([result.before.scores.assign(model="before"), result.after.scores.assign(model="after")])
+    scores = scores[scores["test"] == "meters"].sort_values("method", kind="stable")
+    columns = [
+        Column("method", (scores["method"] + ", " + scores["model"]).tolist()),
+        *error_columns(scores),
+    ]
+    text = "Errors at meters that were hidden from the estimate, as shares of the nominal voltage."
+    return Table("Hidden meters", columns, text=text)
