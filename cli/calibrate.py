@@ -18,6 +18,7 @@ def calibrate(
     ],
     sensors: options.SensorsFile = None,
     out: options.OutFolder = None,
+    report: options.Report = None,
     json: Annotated[
         bool, Option("--json", help="Print the findings and scores as JSON, and nothing else.")
     ] = False,
@@ -28,7 +29,10 @@ def calibrate(
     """Correct a feeder's model from its own meters."""
     import pydsse
     from pydsse.outputs import calibration_text
+    from pydsse.outputs.estimate_to_files import inputs_of
+    from pydsse.outputs.files import check_outputs
 
+    check_outputs([report] if report else [], inputs_of(feeder, readings, sensors), force)
     with progress_bar() as progress:
         result = pydsse.calibrate(
             feeder, readings, sensors, out=out, layout=layout, force=force, progress=progress
@@ -43,3 +47,6 @@ def calibrate(
             show(f"\n{table.title} ({len(table.rows)} of {table.total:,})")
             show_table(table.headings, table.rows, text_columns=4)
     say(f"Wrote {result.path}: Master.dss, corrections.dss, findings.csv and a trained model.")
+    if report:
+        pydsse.write_report(result, report, force=force)
+        say(f"Wrote {report}.")

@@ -82,8 +82,14 @@ def report(_open_report):
 
 @pytest.fixture(scope="module")
 def town(opendss, tmp_path_factory):
+    """Two days of a town whose house 4 is on another phase than its script says."""
     folder = tmp_path_factory.mktemp("town")
-    return Field(folder, lambda path: Reference(path, folder), steps=576)
+    error = "edit transformer.h4 buses=[m0.3 t4.1]"
+    field = Field(folder, lambda path: Reference(path, folder), steps=576, errors=error)
+    field.files = [folder / "scada.parquet", folder / "meters.parquet"]
+    field.scada.to_parquet(field.files[0])
+    field.meters().to_parquet(field.files[1])
+    return field
 
 
 def per_unit(model, node, step=0):
@@ -355,10 +361,8 @@ def test_the_scores_of_several_models(cli, chromium, series13):
 
 
 def test_the_page_of_a_validation(cli, chromium, town):
-    town.scada.to_parquet("scada.parquet")
-    town.meters().to_parquet("meters.parquet")
-    arguments = ["validate", town.path, "scada.parquet", "meters.parquet", "--groups", 2, "--report"]
-    assert "is an input" in cli(*arguments, "meters.parquet", "--force")[2]
+    arguments = ["validate", town.path, *town.files, "--groups", 2, "--report"]
+    assert "is an input" in cli(*arguments, town.files[1], "--force")[2]
     status, out, _ = cli(*arguments, "report.html", "--json")
     assert status == 0
     meters = pd.DataFrame(json.loads(out)["meters"]).query("test == 'meters'")
@@ -371,6 +375,38 @@ def test_the_page_of_a_validation(cli, chromium, town):
         tip = report.tip_at("2025-05-06 18:00")
         assert re.search(rf"power flow: .*\nestimate: .*\n95% band .*\nreading: .*\({read:.1f} V\)", tip)
         assert report.cut_off() == []
+
+
+def test_the_page_of_a_calibration(cli, chromium, town, monkeypatch):
+    results, write_report = [], pydsse.write_report
+    monkeypatch.setattr(
+        pydsse, "write_report", lambda *given, force: results.append(given[0]) or write_report(*given)
+    )
+    arguments = ["calibrate", town.path, *town.files, "--out", "corrected", "--report"]
+    assert "is an input" in cli(*arguments, town.path, "--force")[2] and not Path("corrected").exists()
+    assert cli(*arguments, "corrected/report.html")[0] == 0
+    (result,) = results
+    found = result.findings.query("kind == 'phase'").iloc[0]
+    with opened(chromium, "corrected/report.html") as report:
+        row, evidence = report.rows("Connections, devices and meters")[:2]
+        assert (row[:3], evidence) == ([f"Phase of {found['element']}", "2", "3"], [found["note"]])
+        report.page.locator(".map .point").last.hover(force=True)
+        assert report.page.wait_for_selector(".map .tip b").inner_text() == row[0] == report.selected
+        tip = report.tip_at("2025-05-05 18:00")
+        volts = [
+            each.loc[tip[:16], "v:load.h4"]
+            for each in (result.modelled_before, result.modelled_after, result.readings)
+        ]
+        shown = re.findall(r"(model before|model after|reading): .*\(([\d.]+) V\)", tip)
+        assert [label for label, _ in shown] == ["model before", "model after", "reading"]
+        assert [float(each) for _, each in shown] == pytest.approx(volts, abs=0.07)
+        assert report.cut_off() == []
+
+
+def test_only_a_validation_or_a_calibration_is_written():
+    with pytest.raises(pydsse.InputError, match="estimate_to_files"):
+        pydsse.write_report(pydsse.load_feeder("ieee13"), "report.html")
+    assert not any(Path().iterdir())
 
 
 def test_the_page_of_a_large_feeder_is_small(public_data):

@@ -10,6 +10,7 @@ from pydsse.calibration.finding import CANNOT_TELL
 from pydsse.calibration.result import Calibration
 from pydsse.metering.channels import parse_channels
 from pydsse.metering.quantities import QUANTITY
+from pydsse.metering.voltmeters import nominal_volts
 from pydsse.outputs import calibration_text
 from pydsse.outputs.reports.comparison import ERROR, error_columns, error_scale, error_view, modelled
 from pydsse.outputs.reports.contents import (
@@ -39,11 +40,18 @@ from pydsse.outputs.reports.spans import PU_RESOLUTION, Envelope, Spans
 from pydsse.outputs.summary_text import Fact, counted
 
 _BEFORE, _AFTER = COLOURS[1], COLOURS[0]
-_KINDS = ("phase", "transformer", "capacitor", "tap", "generation", "switch", "under-recording", "meter")
-_CLASSES = {
-    **{kind: Colour(colour, kind) for kind, colour in zip(_KINDS, COLOURS, strict=True)},
-    "impedance": Colour("#b9c1cb", "impedance"),
+_OPENINGS = {  # of the name of each kind of finding
+    "phase": "Phase of",
+    "transformer": "Transformer of",
+    "capacitor": "Status of",
+    "tap": "Tap of",
+    "generation": "Generation at",
+    "switch": "Status of",
+    "under-recording": "A reason to inspect",
+    "meter": "Readings of",
+    "impedance": "Impedance of",
 }
+_CLASSES = {kind: Colour(colour, kind) for kind, colour in zip(_OPENINGS, (*COLOURS, "#b9c1cb"), strict=True)}
 _REST = "`findings.csv` has every row."
 
 
@@ -55,6 +63,8 @@ def page(result: Calibration) -> str:
     findings["name"] = _names(findings)
     is_told = findings["found"] != CANNOT_TELL
     told, untold = findings[is_told], findings[~is_told]
+    is_impedance = told["kind"] == "impedance"
+    parts = {"Connections, devices and meters": told[~is_impedance], "Impedances": told[is_impedance]}
 
     views = [
         _view("Findings", "Errors in the model or its meters.", told),
@@ -63,7 +73,7 @@ def page(result: Calibration) -> str:
     ]
     sections = [
         Section("Map", [atlas.map(views)]),
-        Section("Findings", [_findings_table(told)])
+        Section("Findings", [_findings_table(title, rows) for title, rows in parts.items() if len(rows)])
         if len(told)
         else Section("Findings", text="The readings show no error in the model."),
         Section("Before and after", [_validations(result), meters.spread(), meters.table()]),
@@ -72,12 +82,12 @@ def page(result: Calibration) -> str:
         text = "These stay as the model has them, and their doubt stays in the error bars."
         sections.insert(2, Section("Cannot tell", [_untold_table(untold)], text))
     subjects = [*(_subject(row, atlas, meters) for row in findings.itertuples()), *meters.subjects()]
-    opening = key("finding", told["name"].iloc[0]) if len(told) else meters.worst
+    opening = views[0].subjects[0] if len(told) else meters.worst
     return Page(
         "Calibration",
         result.original.name,
         calibration_text.scope(result),
-        _facts(result, told),
+        _facts(result, told, meters),
         sections,
         [calibration_text.first_findings(result)],
         subjects=subjects,
@@ -94,7 +104,7 @@ class _Meters:
     def __init__(self, result: Calibration, atlas: Atlas) -> None:
         self._names = list(result.readings.columns)
         channels = parse_channels(result.original, self._names)
-        self._base_volts = channels.base_volts
+        self._base_volts = nominal_volts(channels)
         self._read, self._before, self._after = (
             each.to_numpy(float) / self._base_volts
             for each in (result.readings, result.modelled_before, result.modelled_after)
@@ -104,9 +114,10 @@ class _Meters:
             label: pd.DataFrame(error).abs().mean().to_numpy() for label, error in self._errors.items()
         }
         self._bus = channels.feeder.buses.of_node[channels.node]
-        self._gain = np.nan_to_num(self._mean_error["Before"] - self._mean_error["After"], nan=-np.inf)
+        gain = self._mean_error["Before"] - self._mean_error["After"]
+        self._by_gain = np.argsort(gain)[: np.count_nonzero(np.isfinite(gain))]
         self._order = np.argsort(-self._mean_error["Before"], kind="stable")
-        self._best_below = atlas.tree.greatest_below(self._bus, self._gain)
+        self._atlas = atlas
         self._at_place = {name.partition(":")[2]: k for k, name in enumerate(self._names)}
         self.worst = key("meter", self._names[self._order[0]])
 
@@ -117,8 +128,9 @@ class _Meters:
         self.spans = Spans.of(self._time, 6 * len(self._names))
 
     def envelopes(self) -> dict[str, Envelope]:
-        steps = np.minimum(self._history.time.searchsorted(self._time), len(self._history) - 1)
+        steps = self._history.time.get_indexer(self._time)
         recorded = self._history.columns(np.array(list(self._recorded), int)).at(steps)
+        recorded[steps < 0] = np.nan
         return {
             "read": Envelope(self.spans, len(self._names), PU_RESOLUTION).add(0, self._read),
             "before": modelled(self.spans, self._before),
@@ -134,13 +146,18 @@ class _Meters:
             Line("reading", "read", meter, INK, "readings", base_volts=base),
         ]
         before, after = (errors[meter] for errors in self._mean_error.values())
-        text = f"The model was {before:.3%} off on average, and is {after:.3%} off." if after >= 0 else ""
+        text = (
+            f"The model was {before:.3%} off on average, and with all corrections is {after:.3%} off."
+            if after >= 0
+            else ""
+        )
         return TimeChart(title, "pu", lines, text=text, height=230)
 
     def evidence(self, element: str, bus: int) -> tuple[list[TimeChart], list[str]]:
-        """The element's own meter or else the one behind it that gained most, and any power that it recorded."""
+        """The element's own meter or else a typical one behind it, and any power that it recorded."""
         place = element.partition(":")[2] or element
-        meter = self._at_place.get(place, self._best_below[bus])
+        behind = self._by_gain[self._atlas.behind(bus, self._bus[self._by_gain])]
+        meter = self._at_place.get(place, int(behind[len(behind) // 2]) if len(behind) else -1)
         charts = [self.chart(meter, self._names[meter])] if meter >= 0 else []
         channels = self._history.sensors.channels
         for name in (element, f"kwh:{place}", f"p:{place}"):
@@ -152,6 +169,11 @@ class _Meters:
                 break
         return charts, [key("meter", self._names[meter])] if meter >= 0 else []
 
+    def fact(self) -> Fact:
+        before, after = (pd.Series(errors).mean() for errors in self._mean_error.values())
+        detail = f"off on average, and {before:.3%} before"
+        return Fact("The model against the readings", f"{after:.3%}", detail, topic="before-and-after")
+
     def subjects(self) -> list[Subject]:
         return [
             Subject("meter", name, [bus], [self.chart(k, "Read and modelled")])
@@ -161,13 +183,21 @@ class _Meters:
     def views(self) -> list[View]:
         scale, subjects = error_scale(*self._mean_error.values()), keys("meter", self._names)
         return [
-            error_view(label, f"The model's mean error at each meter, {label.lower()} the corrections.", subjects, errors, scale)
+            error_view(
+                label,
+                f"The model's mean error at each meter, {label.lower()} the corrections.",
+                subjects,
+                errors,
+                scale,
+            )
             for label, errors in self._mean_error.items()
         ]
 
     def spread(self) -> Figure:
         errors = {"before": (_BEFORE, self._errors["Before"]), "after": (_AFTER, self._errors["After"])}
-        return spread_of_errors(errors, "Of a power flow at the metered loads, against the readings that were fitted.")
+        return spread_of_errors(
+            errors, "These are of a power flow at the metered loads, against the fitted readings."
+        )
 
     def table(self) -> Table:
         names = [self._names[k] for k in self._order]
@@ -178,27 +208,38 @@ class _Meters:
             Column.of_figures("error after", after, ERROR),
             Column.of_figures("change", after - before, ERROR),
         ]
-        return Table("Each meter against the model", columns, keys("meter", names), "Mean errors, the worst before first.")
+        return Table(
+            "Each meter against the model",
+            columns,
+            keys("meter", names),
+            "Mean errors, the worst before first.",
+        )
 
 
 def _names(findings: pd.DataFrame) -> pd.Series:
     """Distinct, though one element may have several findings of a kind."""
-    names = findings["kind"].astype(str).str.capitalize() + " of " + findings["element"].astype(str)
+    names = pd.Series([f"{_OPENINGS[row.kind]} {row.element}" for row in findings.itertuples()], dtype=str)
     number = names.groupby(names).cumcount() + 1
     return names.where(number == 1, names + " (" + number.astype(str) + ")")
 
 
 def _subject(finding: Any, atlas: Atlas, meters: _Meters) -> Subject:
     buses = atlas.buses_of(finding.element) or atlas.buses_of(finding.bus) or [atlas.source]
-    charts, related = meters.evidence(finding.element, max(buses, key=atlas.tree.km.__getitem__))
+    charts, related = meters.evidence(finding.element, atlas.tree.farthest(buses))
     return Subject("finding", finding.name, buses, charts, finding.note, related)
 
 
-def _facts(result: Calibration, told: pd.DataFrame) -> list[Fact]:
+def _facts(result: Calibration, told: pd.DataFrame, meters: _Meters) -> list[Fact]:
     topics = {"Hidden meters": "before-and-after", "Cannot tell": "cannot-tell"}
     applied = int(told["applied"].sum())
-    first = Fact("Corrections", f"{applied:,} applied", f"of {counted(len(told), 'finding')}", topic="findings")
-    return [first, *(replace(fact, topic=topics.get(fact.label, "")) for fact in calibration_text.facts(result))]
+    first = Fact(
+        "Corrections", f"{applied:,} applied", f"of {counted(len(told), 'finding')}", topic="findings"
+    )
+    return [
+        first,
+        meters.fact(),
+        *(replace(fact, topic=topics.get(fact.label, "")) for fact in calibration_text.facts(result)),
+    ]
 
 
 def _view(label: str, text: str, findings: pd.DataFrame) -> View:
@@ -217,7 +258,7 @@ def _view(label: str, text: str, findings: pd.DataFrame) -> View:
     )
 
 
-def _findings_table(findings: pd.DataFrame) -> Table:
+def _findings_table(title: str, findings: pd.DataFrame) -> Table:
     columns = [
         Column("finding", findings["name"].tolist()),
         Column("model", findings["model"].tolist()),
@@ -229,7 +270,14 @@ def _findings_table(findings: pd.DataFrame) -> Table:
         Column("since", stamps(findings["since"]), TIME, is_listed=False),
     ]
     text = "Those that matter most come first. Only confident ones are applied."
-    return Table("What differs from the model", columns, keys("finding", findings["name"]), text, _REST, findings["note"].tolist())
+    return Table(
+        title,
+        columns,
+        keys("finding", findings["name"]),
+        text,
+        _REST,
+        findings["note"].tolist(),
+    )
 
 
 def _untold_table(findings: pd.DataFrame) -> Table:
@@ -238,11 +286,20 @@ def _untold_table(findings: pd.DataFrame) -> Table:
         Column("model", findings["model"].tolist()),
         Column.of_figures("customers", findings["customers"], COUNT),
     ]
-    return Table("What the readings leave open", columns, keys("finding", findings["name"]), "", _REST, findings["note"].tolist())
+    return Table(
+        "What the readings leave open",
+        columns,
+        keys("finding", findings["name"]),
+        "",
+        _REST,
+        findings["note"].tolist(),
+    )
 
 
 def _validations(result: Calibration) -> Table:
-    scores = pd.concat([result.before.scores.assign(model="before"), result.after.scores.assign(model="after")])
+    scores = pd.concat(
+        [result.before.scores.assign(model="before"), result.after.scores.assign(model="after")]
+    )
     scores = scores[scores["test"] == "meters"].sort_values("method", kind="stable")
     columns = [
         Column("method", (scores["method"] + ", " + scores["model"]).tolist()),

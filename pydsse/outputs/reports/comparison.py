@@ -6,10 +6,12 @@ import numpy as np
 import pandas as pd
 
 from pydsse.outputs.coverage import paces
-from pydsse.outputs.reports.contents import ALARM, CAUTION, PALE, Colour, Format, View, plain
+from pydsse.outputs.reports.contents import ALARM, CAUTION, COUNT, PALE, Colour, Column, Format, View, plain
 from pydsse.outputs.reports.spans import PU_RESOLUTION, Envelope, Spans
+from pydsse.outputs.validation_text import LEAST_INSIDE
 
 ERROR = Format("percent", 3)
+HELD = Format("percent", 1)
 
 
 def modelled(spans: Spans, per_unit: np.ndarray, sigma: np.ndarray | None = None) -> Envelope:
@@ -45,3 +47,20 @@ def error_view(
     order = np.argsort(-errors)[: np.count_nonzero(np.isfinite(errors))]
     ranked = [subjects[k] for k in order]
     return View(label, text, ranked, plain(errors[order], 6), scale, format=ERROR, unit="off on average")
+
+
+def holds(heading: str, shares: pd.Series, is_listed: bool = True) -> Column:
+    """The shares of the readings that the 95% intervals held."""
+    tones = np.where(shares < LEAST_INSIDE, "caution", "").tolist()
+    return Column.of_figures(heading, shares, HELD, tones=tones, is_listed=is_listed)
+
+
+def error_columns(scores: pd.DataFrame) -> list[Column]:
+    """Of some rows of Validation.scores."""
+    errors = {"mean": "mae_pu", "median": "median_pu", "95% below": "p95_pu", "RMS": "rmse_pu"}
+    return [
+        Column.of_figures("meters", scores["meters"], COUNT),
+        *(Column.of_figures(heading, scores[name], ERROR) for heading, name in errors.items()),
+        Column.of_figures("50% holds", scores["inside_50"], HELD),
+        holds("95% holds", scores["inside_95"]),
+    ]

@@ -8,7 +8,17 @@ from pydsse.estimator.interface import FAILED, NO_READINGS, POOR_FIT
 from pydsse.outputs import summary_text
 from pydsse.outputs.assets import assets
 from pydsse.outputs.reports import rankings
-from pydsse.outputs.reports.contents import ALARM, CAUTION, COLOURS, GREY, Line, Section, TimeChart, key
+from pydsse.outputs.reports.contents import (
+    ALARM,
+    CAUTION,
+    COLOURS,
+    GREY,
+    Line,
+    Section,
+    Subject,
+    TimeChart,
+    key,
+)
 from pydsse.outputs.reports.events import Events
 from pydsse.outputs.reports.history import LOST, METERED, SUPPLIED, UNMETERED, History
 from pydsse.outputs.reports.maps import Atlas
@@ -61,14 +71,19 @@ def page(history: History, summary: Summary, meter_names: Mapping[str, str] | No
         summary_text.findings(summary),
         _notices(summary),
         subjects,
-        opening=key(*table.iloc[0][["kind", "name"]])
-        if len(table)
-        else key(subjects[0].kind, subjects[0].name),
+        opening=_opening(summary, table, events, subjects[0]),
         search_hint="Find a customer, bus or transformer",
         spans=history.spans,
         envelopes=history.envelopes(),
         flags=[*events.flags(), *statuses],
     ).html()
+
+
+def _opening(summary: Summary, table: pd.DataFrame, events: Events, first: Subject) -> str:
+    """The worst customer if one was outside the limits, or else the gravest event, or else the nearest customer."""
+    if not summary["customers"]["outside"] and (gravest := events.view().subjects):
+        return gravest[0]
+    return key(table["kind"].iloc[0], table["name"].iloc[0]) if len(table) else key(first.kind, first.name)
 
 
 def _notices(summary: Summary) -> list[str]:

@@ -39,7 +39,9 @@ class Events:
         self._milliseconds = wall_clock(history.time) / 1000
         self._starts = stamps(table["start"])
         self._names = [
-            f"Loss of supply, {start}" if place.startswith("vsource.") else f"{kind.capitalize()} at {place}, {start}"
+            f"Loss of supply, {start}"
+            if place.startswith("vsource.")
+            else f"{kind.capitalize()} at {place}, {start}"
             for kind, place, start in zip(table["kind"], table["likeliest"], self._starts, strict=True)
         ]
         self._buses = [atlas.buses_of(place) for place in table["likeliest"]]
@@ -55,8 +57,7 @@ class Events:
         dead = np.unique(
             points.bus[(history.voltage.layers["dead"][first : last + 1, : len(points.bus)] > 0).any(axis=0)]
         )
-        behind = tree.below(max(self._buses[event], key=tree.km.__getitem__))
-        return dead[behind[dead]].tolist()
+        return dead[self._atlas.behind(tree.farthest(self._buses[event]), dead)].tolist()
 
     def flags(self) -> list[Flag]:
         flags = []
@@ -76,7 +77,7 @@ class Events:
             buses, area = self._buses[k], self._areas[k]
             charts = [supplied]
             if buses:
-                bus = max(buses, key=self._atlas.tree.km.__getitem__)
+                bus = self._atlas.tree.farthest(buses)
                 charts = [*places.voltage_chart(bus, f"Voltage at {feeder.buses.names[bus]}"), supplied]
             named = [word for word in row.element.split() if word not in ("or", "via")]
             related = [

@@ -3,6 +3,7 @@
 import cmath
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -62,25 +63,8 @@ class Tree:
                     phase[k] = phase[upstream[k]]
         return np.array(phase).reshape(-1, 2), upstream
 
-    def below(self, bus: int) -> np.ndarray:
-        """A mask of a bus and all that it feeds."""
-        mask = np.zeros(len(self.parent), bool)
-        mask[bus] = True
-        parents = self.parent.tolist()
-        for each in self._outward:
-            if parents[each] >= 0 and mask[parents[each]]:
-                mask[each] = True
-        return mask
-
-    def greatest_below(self, buses: np.ndarray, values: np.ndarray) -> list[int]:
-        """By bus: which of some values, each at a bus, is the greatest among those that it feeds, or −1."""
-        order = np.argsort(values, kind="stable")
-        rank = np.full(len(self.parent), -1)
-        np.maximum.at(rank, buses[order], np.arange(len(order)))
-        for bus in reversed(self._outward):
-            if (parent := self.parent[bus]) >= 0:
-                rank[parent] = max(rank[parent], rank[bus])
-        return np.append(order, -1)[rank].tolist()
+    def farthest(self, buses: Sequence[int]) -> int:
+        return max(buses, key=self.km.__getitem__)
 
     def positions(self) -> np.ndarray:
         """(buses, 2). No two are the same."""

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from pydsse.calibration import patches
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.matrices import GROUND
 from pydsse.outputs.reports.contents import FeederMap, View, plain
@@ -32,6 +33,14 @@ class Atlas:
         is_open = self.feeder.elements.status == 0
         ties = [ends for k in np.flatnonzero(is_open) if len(ends := self.element_buses[k]) == 2]
         return FeederMap(x, y, links, services, ties, self.source, self.tree.is_schematic, labels, marked)
+
+    def behind(self, bus: int, others: np.ndarray) -> np.ndarray:
+        """A mask of the `others` that are a bus, or are fed through it."""
+        return self._depth_first.beyond(bus, others)
+
+    @cached_property
+    def _depth_first(self) -> patches.Tree:
+        return patches.Tree(self.feeder)
 
     @cached_property
     def device_bus(self) -> list[int]:

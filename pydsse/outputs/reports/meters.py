@@ -249,4 +249,4 @@ class Meters:
             text="A slow meter is not missing between two of its own readings.",
             height=150,
         )
-        return Section("Meters", [table, chart])
+        return Section("Meters", [table, chart] if missing.any() else [table])

@@ -46,7 +46,9 @@ class Places:
             for name, meters in listed.items()
         }
         self._phases = history.joined(tally.points.phases.T, tally.customers.points.phases.T).T.tolist()
-        self._base_volts = history.joined(tally.points.base_volts, tally.customers.points.base_volts).round(2).tolist()
+        self._base_volts = (
+            history.joined(tally.points.base_volts, tally.customers.points.base_volts).round(2).tolist()
+        )
         self._points_at_bus = _grouped(tally.points.bus)
         self._phase = np.append(channels.feeder.phase * channels.feeder.phase_nodes, 0).tolist()
 

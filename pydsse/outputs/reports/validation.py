@@ -7,7 +7,15 @@ import scipy.special
 from pydsse.calibration.predictions import Predictions
 from pydsse.calibration.validation import Validation
 from pydsse.outputs import validation_text
-from pydsse.outputs.reports.comparison import ERROR, error_scale, error_view, modelled
+from pydsse.outputs.reports.comparison import (
+    ERROR,
+    HELD,
+    error_columns,
+    error_scale,
+    error_view,
+    holds,
+    modelled,
+)
 from pydsse.outputs.reports.contents import (
     COLOURS,
     COUNT,
@@ -15,7 +23,6 @@ from pydsse.outputs.reports.contents import (
     INK,
     Column,
     Figure,
-    Format,
     Line,
     Section,
     Subject,
@@ -28,9 +35,8 @@ from pydsse.outputs.reports.figures import SHARE, axis, dotted, spread_of_errors
 from pydsse.outputs.reports.maps import Atlas
 from pydsse.outputs.reports.page import Page
 from pydsse.outputs.reports.spans import PU_RESOLUTION, Envelope, Spans
-from pydsse.outputs.validation_text import LEAST_INSIDE, TESTS
+from pydsse.outputs.validation_text import TESTS
 
-_HELD = Format("percent", 1)
 _TEST_COLOURS = {"meters": COLOURS[0], "live": COLOURS[2]}
 _EXPLAINED = {
     "meters": "From all other meters. No fit or estimate saw this one.",
@@ -116,23 +122,10 @@ def _views(meters: pd.DataFrame, subjects: list[str]) -> list[View]:
     return [error_view(label, text, subjects, errors[label], scale) for label, (_, text) in methods.items()]
 
 
-def _holds(heading: str, shares: pd.Series, **more: bool) -> Column:
-    return Column.of_figures(
-        heading, shares, _HELD, tones=np.where(shares < LEAST_INSIDE, "caution", "").tolist(), **more
-    )
-
-
 def _scores(validation: Validation) -> Table:
     scores = validation.scores
-    errors = {"mean": "mae_pu", "median": "median_pu", "95% below": "p95_pu", "RMS": "rmse_pu"}
-    columns = [
-        Column("test", [f"{TESTS[row.test]}, {row.method}" for row in scores.itertuples()]),
-        Column.of_figures("meters", scores["meters"], COUNT),
-        *(Column.of_figures(heading, scores[name], ERROR) for heading, name in errors.items()),
-        Column.of_figures("50% holds", scores["inside_50"], _HELD),
-        _holds("95% holds", scores["inside_95"]),
-    ]
-    return Table("Errors and coverage", columns)
+    tests = Column("test", [f"{TESTS[row.test]}, {row.method}" for row in scores.itertuples()])
+    return Table("Errors and coverage", [tests, *error_columns(scores)])
 
 
 def _meters_table(meters: pd.DataFrame, subjects: list[str]) -> Table:
@@ -141,10 +134,10 @@ def _meters_table(meters: pd.DataFrame, subjects: list[str]) -> Table:
         Column.of_figures("mean error", meters["mae_pu"], ERROR),
         Column.of_figures("bias", meters["bias_pu"], ERROR),
         Column.of_figures("varying", meters["varying_pu"], ERROR),
-        _holds("95% holds", meters["inside_95"]),
+        holds("95% holds", meters["inside_95"]),
         Column.of_figures("power flow's error", meters["power_flow_mae_pu"], ERROR),
         Column.of_figures("live error", meters["live_mae_pu"], ERROR, is_listed=False),
-        _holds("live 95% holds", meters["live_inside_95"], is_listed=False),
+        holds("live 95% holds", meters["live_inside_95"], is_listed=False),
         Column.of_figures("readings", meters["readings"], COUNT, is_listed=False),
     ]
     text = "The worst first. A bias is a steady error, of the meter or of the model; the rest is varying."
@@ -177,4 +170,4 @@ def _intervals(validation: Validation) -> list[Figure]:
         "shapes": [dotted(0, 0, 1, 1)],
     }
     text = "On the dotted line the intervals are right. Below it they are too narrow, and above it too wide."
-    return [Figure("Do the intervals hold?", traces, layout, SHARE, _HELD, text)] if traces else []
+    return [Figure("Do the intervals hold?", traces, layout, SHARE, HELD, text)] if traces else []
