@@ -23,6 +23,7 @@ from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.measure import base_case, measure
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors, default_sensors
+from pydsse.metering.voltmeters import nominal_volts
 from pydsse.models.estimate import Subject, opened, read_for
 from pydsse.progress import Progress, silent
 from pydsse.tables.cells import Source
@@ -155,9 +156,7 @@ def _model_and_history(
 def _fitted(history: Readings, progress: Progress) -> ClassicalEstimator:
     clocks = Clocks(history)
     if len(clocks.rows_with_readings()) * clocks.span < MIN_STEPS:
-        prior = nominal_prior(history)  # nothing has measured the script's error, so it is taken as right
-        lasting = replace(prior.lasting, voltage=0 * prior.lasting.voltage)
-        return ClassicalEstimator("nominal", history.sensors, replace(prior, lasting=lasting))
+        return ClassicalEstimator("nominal", history.sensors, nominal_prior(history))
     return ClassicalEstimator.fitted("bayes", history, progress)
 
 
@@ -177,6 +176,20 @@ def _as_found(model: ClassicalEstimator, sensors: Sensors) -> Sensors:
         ]
     )
     return Sensors(channels, scale * sensors.absolute, scale * sensors.share)
+
+
+def _lasting_variance(model: ClassicalEstimator) -> np.ndarray:
+    """By node: the script's error, which no new meter removes, as far as the voltage meters have shown it.
+
+    The prior's also allows for what none could see, and would hide every gain on a feeder that has few.
+    """
+    meters, lasting = model.prior.meters, model.prior.lasting
+    seen = model.sensors.channels.of("v") & meters.learned
+    if not seen.any():
+        return 0 * lasting.voltage
+    base = nominal_volts(model.sensors.channels[seen])
+    own = lasting.steady_share * (model.sensors[seen].sigma(base) / base) ** 2
+    return lasting.voltage.clip(0, max(np.mean((meters.gain[seen] - 1) ** 2 - own), 0))
 
 
 class _Search:
@@ -209,7 +222,7 @@ class _Search:
         nodes = feeder.phase_nodes
         magnitude = np.abs(draws.truth.voltages[:, nodes]) - np.abs(draws.estimate.voltages[:, nodes])
         self._errors = (magnitude / feeder.base_volts[nodes]).astype(np.float32)
-        self._lasting = model.prior.lasting.voltage[nodes].astype(np.float32)
+        self._lasting = _lasting_variance(model)[nodes].astype(np.float32)
         self._random = random
         self._variance = np.mean(self._errors**2, axis=0) + self._lasting + assumed.EXACT**2
         sketch = self._errors @ (

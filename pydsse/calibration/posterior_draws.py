@@ -11,14 +11,14 @@ import pandas as pd
 
 from pydsse.calibration.allocation import ROUNDS, solved, taps_in_band
 from pydsse.errors import InputError
-from pydsse.estimator.classical import ClassicalEstimator
-from pydsse.estimator.interface import Estimate, chunk_steps
+from pydsse.estimator.clocks import Table
 from pydsse.estimator.prior import Devices, Meters, Prior, Process, combined, zone_named
+from pydsse.estimator.results import POINT
+from pydsse.estimator.smoother import Belief, Problems, Window
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.last_reports import latest_report
 from pydsse.metering.measure import Snapshots, measure, wrapped
-from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors, default_sensors
 from pydsse.physics.solver import Solver
 
@@ -65,12 +65,11 @@ def posterior_draws(
     # The power flow's source has no unbalance and no angle of its own.
     source = replace(prior.source, mean=prior.source.mean.real * [1, 0, 0] + 0j, angle_offset=0.0)
     meters = replace(Meters.as_declared(len(channels)), learned=np.ones(len(channels), bool))
-    model = ClassicalEstimator("bayes", sensors, replace(prior, source=source, meters=meters))
-    parts = model.chunks(Readings.of_snapshots(time, values, sensors), chunk_steps(feeder), uncertainty=False)
-    found = Estimate.joined(parts, time)
-    assert found.power is not None
-    estimate = replace(truth, voltages=found.voltages, drawn=found.power, state=found.state)
-    usable = np.isfinite((truth.voltages + found.voltages).sum(axis=1))
+    problems = Problems(replace(prior, source=source, meters=meters), sensors, meters)
+    result = Window(problems, [Table.of_all_channels(time, np.arange(count), values)], Belief()).solve(POINT)
+    found = result.levels[-1].found
+    estimate = replace(truth, voltages=found.voltages, drawn=found.drawn, state=result.decisions.state)
+    usable = found.converged & np.isfinite(truth.voltages.sum(axis=1))
     if usable.mean() < 0.5:
         raise InputError(
             f"{feeder.name} has no power flow solution at most of the loads that it is thought to have"
