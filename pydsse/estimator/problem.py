@@ -249,6 +249,10 @@ class Problem:
         held = len(self.equations.doubtful) * decided
         return self._solved(replace(self.gaussian, held=held), given, tuple(wanted))
 
+    def linearised(self, given: Observations, wanted: Iterable[str]) -> Posterior:
+        """One Gauss-Newton step of a survey, however far the readings are from this network."""
+        return self._solved(replace(self.gaussian, tolerance=np.inf), given, tuple(wanted))
+
     def _solved(self, gaussian: Gaussian, given: Observations, wanted: tuple[str, ...]) -> Posterior:
         """An entry of z that is held, and that adds nothing to an error bar, is left out."""
         rank = gaussian.free_factors.shape[1]

@@ -462,9 +462,14 @@ def own_evidence(found: Posterior, shared: np.ndarray) -> np.ndarray:
 def survey_observations(problem: Problem, table: Table, reports: Reports) -> Observations:
     """Of the longest clock's rows, under the stationary prior. `reports` has a row for each."""
     given = _observations(problem, table, None, reports.latest)
+    return with_survey_prior(given, problem, ~np.isnan(reports.state))
+
+
+def with_survey_prior(given: Observations, problem: Problem, reported: np.ndarray) -> Observations:
+    """`reported` is a mask (rows, controls)."""
     if not len(problem.equations.doubtful):
         return given
-    variance = controls.survey_variance(problem, ~np.isnan(reports.state))
+    variance = controls.survey_variance(problem, reported)
     given = _with_latent_prior(given, problem, None, variance[:, None] * np.eye(variance.shape[1]))
     return _with_linear_controls(given, problem)
 

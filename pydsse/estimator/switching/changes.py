@@ -142,7 +142,10 @@ def changed_elements(feeder: Feeder, state: State) -> list[Element]:
     changed: dict[int, Element] = {}
     for change in sorted(state):
         if change.closed >= 0:
-            changed[change.closed] = feeder.elements[change.closed].with_status(1)
+            tie = feeder.elements[change.closed]
+            changed[change.closed] = replace(
+                tie.with_status(1), enabled=tie.enabled
+            )  # so no terminal is added
         if change.opened >= 0:
             element = changed.get(change.opened) or feeder.elements[change.opened]
             changed[change.opened] = (

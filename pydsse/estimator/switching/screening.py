@@ -13,6 +13,7 @@ import scipy.sparse.linalg
 
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.problem import Problem
+from pydsse.estimator.smoother import with_survey_prior
 from pydsse.estimator.switching.changes import Change, Changes, changed_elements
 from pydsse.grid.matrices import GROUND
 from pydsse.metering.channels import Channels
@@ -31,6 +32,7 @@ class Screen:
         small = 0.01 / np.abs(patterns / problem.channel_size).max(axis=1, initial=1.0, keepdims=True)
         values = problem.usual + np.vstack([0 * problem.usual, small * patterns])
         given = problem.usual_steps(values * problem.meters.gain + problem.meters.offset)
+        given = with_survey_prior(given, problem, np.zeros((len(given), len(changes.feeder.controls)), bool))
         multipliers = _multipliers(problem, given)
         parts = (multipliers[1:] - multipliers[0]) / small * patterns
         information = parts.sum(axis=1)
@@ -58,9 +60,9 @@ class Screen:
 
 
 def _multipliers(problem: Problem, given: Observations) -> np.ndarray:
-    found = problem.judge(given, ("expected", "noise_variance"), decided=False)
+    found = problem.linearised(given, ("expected", "noise_variance"))
     multipliers = problem.residual(given.values, found.expected) / found.noise_variance
-    return np.nan_to_num(multipliers) * found.converged[:, None]
+    return np.nan_to_num(multipliers)
 
 
 def _patterns(channels: Channels, power: np.ndarray, changes: list[Change]) -> np.ndarray:
