@@ -253,6 +253,24 @@ def test_it_works_by_keyboard_with_visible_focus(report):
     assert report.selected == "t10" == page.inner_text(".map .tip b")
 
 
+@pytest.mark.parametrize("card", [".map", "#inspector .time-chart", ".figure"])
+def test_dragging_zooms_in_and_two_clicks_show_all(report, card):
+    graph, mouse = report.page.locator(f"{card} .js-plotly-plot").first, report.page.mouse
+    graph.evaluate("graph => graph.scrollIntoView({block: 'center'})")
+    width = "graph => { const [a, b] = graph.layout.xaxis.range.map(end => end.at ? Date.parse(end) : end); return b - a }"
+    whole, box = graph.evaluate(width), graph.locator(".nsewdrag").first.bounding_box()
+    corners = [(box["x"] + share * box["width"], box["y"] + share * box["height"]) for share in (0.25, 0.75)]
+    mouse.move(*corners[0])
+    mouse.down()
+    mouse.move(*corners[1], steps=2)
+    mouse.up()
+    wait = f"([graph, wanted]) => Math.abs(({width})(graph) / wanted - 1) < 0.05"
+    report.page.wait_for_function(wait, arg=[graph.element_handle(), whole / 2])
+    # What plotly makes of a double click. A real one would race with its clock.
+    graph.evaluate("graph => ['doubleclick', 'relayout'].forEach(name => graph.emit(`plotly_${name}`, {}))")
+    report.page.wait_for_function(wait, arg=[graph.element_handle(), whole])
+
+
 def test_nothing_is_cut_off(report):
     assert report.cut_off() == []
 

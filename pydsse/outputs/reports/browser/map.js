@@ -46,7 +46,7 @@ class FeederMap {
       graph.on("plotly_doubleclick", reset);
       graph.on("plotly_relayout", (change) => {
         if ("width" in change) this.draw();
-        else this.zoomTo([graph.layout.xaxis.range, graph.layout.yaxis.range]);
+        else if (Object.keys(change).length) this.zoomTo([graph.layout.xaxis.range, graph.layout.yaxis.range]);
       });
     });
   }
@@ -179,7 +179,7 @@ class FeederMap {
   zoomTo(box) {
     const shares = this.ranges.map(([low, high], axis) => (box[axis][1] - box[axis][0]) / (high - low));
     const centre = box.map(([low, high]) => (low + high) / 2);
-    return this.show({ centre, share: this.window.share * Math.max(...shares.filter((share) => share < 0.999), 1e-2) });
+    return this.show({ centre, share: this.window.share * Math.max(...shares.filter((share) => share < 0.999), 0.01) });
   }
 
   follow() {

@@ -77,7 +77,8 @@ class Plot {
     this.tip.hidden = false;
     const { offsetWidth: width, offsetHeight: height } = this.tip;
     const room = this.element.clientWidth - width;
-    const beside = [x + 14, x - 14 - width].find((left) => 0 <= left && left <= room);
+    const sides = width < room ? [x + 14, x - 14 - width] : []; // or else it would hide most of the plot
+    const beside = sides.find((left) => 0 <= left && left <= room);
     const top = beside === undefined ? foot : clamp(y - height / 2, 0, this.height - height);
     Object.assign(this.tip.style, { left: `${beside ?? clamp(x - width / 2, 0, room)}px`, top: `${top}px` });
   }
@@ -154,7 +155,7 @@ async function drawFigure(place, { title, text, traces, layout, height, x_format
   ]);
   const open = (key) => report.subjects.has(key) && select(key, { reveal: true });
   plot.graph.on("plotly_click", ({ points: [point] }) => open(point.customdata));
-  plot.element.addEventListener("dblclick", draw);
+  plot.graph.on("plotly_doubleclick", draw);
 
   const points = traces
     .flatMap((trace, curveNumber) => (trace.hoverinfo === "skip" ? [] : trace.x.map((x, pointNumber) => ({ x, curveNumber, pointNumber }))))

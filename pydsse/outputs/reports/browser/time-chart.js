@@ -36,7 +36,6 @@ class TimeChart {
       ...zoomKeys(zoom, reset),
     });
     this.plot.element.addEventListener("mousemove", (event) => this.point(event));
-    this.plot.element.addEventListener("dblclick", reset);
     this.drawn = this.draw().then((graph) => {
       graph.on("plotly_doubleclick", reset);
       graph.on("plotly_relayout", (change) => "xaxis.range[0]" in change && this.show(graph.layout.xaxis.range.map(timeOf)));
