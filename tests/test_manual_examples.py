@@ -9,6 +9,7 @@ RESULTS = {
     "operators": lambda names: names["residual"].shape == (32, 117) and names["scale"].grad > 0,
     "power-flow": lambda names: names["failed"] == [7] and abs(names["factor"].item() - 1.3) < 1e-4,
     "feeders": lambda names: len(names["feeder"].nodes) == 41,
+    "place": lambda names: Path("new-sensors.csv").read_text().count("v:") == len(names["rows"]) == 3,
     "datasets": lambda names: len(names["readings"]) == len(names["voltages"]) == 100,
 }
 
