@@ -1,5 +1,3 @@
-#include <numeric>
-
 #include "../tables/metering.h"
 #include "bind.h"
 
@@ -38,15 +36,7 @@ std::unique_ptr<MeteringTables> build(const CircuitTables& tables, const SparseI
     for (int32_t k = 0; k < c.controls.count; ++k) {
         in.variable_of_control.push_back(checked_index(variable_of_control.at(k) + 1, size + 1, "variable") - 1);
     }
-    in.first_summand.assign(moduli.rows + 1, 0);
-    for (size_t k = 0; k < moduli.entries.size(); ++k) {
-        const Coupling& entry = moduli.entries[k];
-        if (k && entry.row < moduli.entries[k - 1].row) throw std::invalid_argument("the moduli's entries are not in the order of their rows");
-        in.summands.push_back({checked_index(entry.column, size, "unknown"), entry.value});
-        ++in.first_summand.at(entry.row + 1);
-    }
-    std::partial_sum(in.first_summand.begin(), in.first_summand.end(), in.first_summand.begin());
-    return std::make_unique<MeteringTables>(tables, network, std::move(in));
+    return std::make_unique<MeteringTables>(tables, network, moduli, std::move(in));
 }
 
 // Arrays by name. One that the kernel never asks for is an error, so a misspelt name cannot pass for an absent one.

@@ -319,7 +319,7 @@ struct Estimation {
             const Term& term = c.terms[k];
             system.add_to_jacobian(term.index, multiplying_by(scaled(term.value, arrays.controls.weights[term.weight])));
         }
-        for (int32_t k = 0; k < m.control_term_count; ++k) {
+        for (int32_t k = 0; k < m.stamped_term_count; ++k) {
             system.add_to_jacobian(m.control_terms[k].slot, {arrays.control_terms[k].re, L{}, arrays.control_terms[k].im, L{}});
         }
         for (int32_t k = 0; k < m.free_count; ++k) {

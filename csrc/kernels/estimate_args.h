@@ -26,6 +26,8 @@ struct Reading {
 // One term of a phasor whose modulus gets a variance:  the sum of  factor * x[unknown].
 struct Summand {
     int32_t unknown;
+    int32_t weight;        // of a control, which multiplies the factor; or -1
+    int32_t control_term;  // that is the factor, where the unknown is a control's change; or -1
     Complex factor;
 };
 
@@ -55,7 +57,8 @@ struct ControlTerm {
 // The free variables are those of the source, then the controls' changes.
 struct Metering {
     static constexpr int32_t source_count = 3;
-    int32_t nodes, free_count, channel_count, reading_count, probe_count, modulus_count, control_term_count, max_degree;
+    int32_t nodes, free_count, channel_count, reading_count, probe_count, modulus_count, max_degree;
+    int32_t control_term_count, stamped_term_count;  // the first so many are the network's, and the rest the moduli's
     const int32_t* free_slot;
     const DeviceTables* devices;
     const DeviceReading* device_readings;

@@ -221,15 +221,21 @@ class Results {
         for (int32_t k = 0; k < m.probe_count && a.probe_own_variance; ++k) put(a.probe_own_variance, k, reading_variance(m.probes[k], 0));
     }
 
+    PYDSSE_INLINE Cx<L> factor_of(const Summand& s) const {
+        if (s.control_term >= 0) return e.arrays.control_terms[s.control_term];
+        if (s.weight < 0) return spread<L>(s.factor);
+        return scaled(s.factor, a.state ? e.arrays.controls.weights[s.weight] : L{});
+    }
+
     void write_modulus_variances() const {
         L* variances = reinterpret_cast<L*>(result);
         const int32_t* slot = m.summand_slots;
         for (int32_t k = 0; k < m.modulus_count; ++k) {
             const Summand *first = m.summands + m.first_summand[k], *last = m.summands + m.first_summand[k + 1];
             Cx<L> phasor{};
-            for (const Summand* s = first; s < last; ++s) phasor = phasor + s->factor * unknown(s->unknown);
+            for (const Summand* s = first; s < last; ++s) phasor = phasor + factor_of(*s) * unknown(s->unknown);
             const Cx<L> direction = scaled(phasor, inverse_root(norm(phasor) + 1e-18));
-            const auto gradient = [&](const Summand* s) { return conj(s->factor) * direction; };
+            const auto gradient = [&](const Summand* s) { return conj(factor_of(*s)) * direction; };
             L variance{};
             for (int32_t j = 1; j < columns; ++j) by_latent[j].re = L{};
             for (const Summand* s = first; s < last; ++s) {

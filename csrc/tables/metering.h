@@ -12,15 +12,13 @@ struct MeteringInput {
     int32_t nodes, free_count, channel_count;
     std::vector<Reading> readings, probes;
     std::vector<int32_t> unknowns;
-    std::vector<int32_t> first_summand;
-    std::vector<Summand> summands;
     std::vector<DeviceReading> device_readings;  // in the order of their branches' devices
     std::vector<int32_t> variable_of_control;     // -1 where the state is never in doubt
 };
 
 class MeteringTables {
   public:
-    MeteringTables(const CircuitTables& tables, const SparseInput& network, MeteringInput input)
+    MeteringTables(const CircuitTables& tables, const SparseInput& network, const SparseInput& moduli, MeteringInput input)
         : circuit(tables.on(-1)), in_(std::move(input)) {
         const Elimination& e = circuit.pattern;
         const auto slot = [&](int32_t a, int32_t b) { return a == e.size || b == e.size ? -1 : tables.slot(a, b); };
@@ -33,13 +31,6 @@ class MeteringTables {
                 for (int32_t k = 0; k < r.count * r.count; ++k) slots_.push_back(slot(unknowns[k / r.count], unknowns[k % r.count]));
             }
         }
-        for (size_t k = 0; k + 1 < in_.first_summand.size(); ++k) {
-            for (int32_t i = in_.first_summand[k]; i < in_.first_summand[k + 1]; ++i) {
-                for (int32_t j = in_.first_summand[k]; j <= i; ++j) {
-                    summand_slots_.push_back(slot(in_.summands[i].unknown, in_.summands[j].unknown));
-                }
-            }
-        }
         for (size_t k = 0; k < network.terms.size(); ++k) {
             const Coupling& term = network.terms[k];
             const int32_t weight = checked_index(network.term_weight[k], circuit.controls.weight_count, "weight");
@@ -47,6 +38,14 @@ class MeteringTables {
             if (variable < 0) continue;
             const int32_t row = checked_index(term.row, e.size, "node"), column = checked_index(term.column, e.size, "node");
             control_terms_.push_back({column, weight, slot(row, variable), term.value});
+        }
+        stamped_term_count_ = int32_t(control_terms_.size());
+        for (const std::vector<Summand>& row : summands_of(moduli)) {
+            for (size_t i = 0; i < row.size(); ++i) {
+                for (size_t j = 0; j <= i; ++j) summand_slots_.push_back(slot(row[i].unknown, row[j].unknown));
+            }
+            summands_.insert(summands_.end(), row.begin(), row.end());
+            first_summand_.push_back(int32_t(summands_.size()));
         }
 
         on_trunk_.assign(e.size + 1, 0);
@@ -76,17 +75,39 @@ class MeteringTables {
 
     Metering view() const {
         return {in_.nodes, in_.free_count, in_.channel_count, int32_t(in_.readings.size()), int32_t(in_.probes.size()),
-                int32_t(in_.first_summand.size() - 1), int32_t(control_terms_.size()), max_degree_, free_slot_.data(),
+                int32_t(first_summand_.size() - 1), max_degree_, int32_t(control_terms_.size()), stamped_term_count_, free_slot_.data(),
                 devices_.data(), in_.device_readings.data(), ends_.data(), end_slots_.data(), in_.readings.data(), in_.probes.data(),
-                in_.first_summand.data(), in_.summands.data(), summand_slots_.data(), in_.unknowns.data(), slots_.data(),
+                first_summand_.data(), summands_.data(), summand_slots_.data(), in_.unknowns.data(), slots_.data(),
                 control_terms_.data(), on_trunk_.data()};
     }
 
     const Circuit circuit;
 
   private:
+    // Adds the control terms that they need.
+    std::vector<std::vector<Summand>> summands_of(const SparseInput& moduli) {
+        const int32_t size = circuit.pattern.size;
+        const Weight *first = circuit.controls.weights, *last = first + circuit.controls.weight_count;
+        std::vector<std::vector<Summand>> rows(moduli.rows);
+        for (const Coupling& entry : moduli.entries) rows.at(entry.row).push_back({checked_index(entry.column, size, "unknown"), -1, -1, entry.value});
+        for (size_t k = 0; k < moduli.terms.size(); ++k) {
+            const Coupling& term = moduli.terms[k];
+            const Weight own = moduli.weights.at(moduli.term_weight[k]);
+            const auto is_same = [&](const Weight& other) { return other.control == own.control && other.order == own.order; };
+            const int32_t weight = checked_index(std::find_if(first, last, is_same) - first, last - first, "weight");
+            const int32_t column = checked_index(term.column, size, "unknown"), variable = in_.variable_of_control.at(own.control);
+            rows.at(term.row).push_back({column, weight, -1, term.value});
+            if (variable < 0) continue;
+            rows[term.row].push_back({variable, -1, int32_t(control_terms_.size()), Complex{}});
+            control_terms_.push_back({column, weight, -1, term.value});
+        }
+        return rows;
+    }
+
     MeteringInput in_;
-    int32_t max_degree_ = 0;
+    int32_t max_degree_ = 0, stamped_term_count_ = 0;
+    std::vector<int32_t> first_summand_{0};
+    std::vector<Summand> summands_;
     std::vector<int32_t> free_slot_, end_slots_, slots_, summand_slots_;
     std::vector<DeviceTables> devices_;
     std::vector<End> ends_;

@@ -169,8 +169,9 @@ class _Circuit:
             (np.ones(wired.sum()), (group[wired], member[wired])),
             shape=(len(self.feeder.devices) + len(sizes), len(self._bus)),
         )
+        entries = np.append(moduli.row, moduli.term_row), np.append(moduli.column, moduli.term_column)
         summed = scipy.sparse.csr_matrix(
-            (np.ones(len(moduli.row)), (moduli.row, moduli.column)), shape=(moduli.shape[0], len(self._bus))
+            (np.ones(len(entries[0])), entries), shape=(moduli.shape[0], len(self._bus))
         )
         rows, columns = (incidence.T @ incidence + summed.T @ summed).nonzero()
         self.add(rows, columns, 0.0)
@@ -273,20 +274,21 @@ def _network_reading(circuit: _Circuit, channels: Channels, k: int) -> NetworkRe
 
 
 def _moduli(circuit: _Circuit, feeder: Feeder) -> SwitchedMatrix:
-    """A current that follows a control, or whose admittance is too large to be squared, is read off its own unknown."""
-    pairs, gauges, matrix = feeder.supply.pairs.ends, feeder.gauges, feeder.gauges.current
-    is_stiff = np.abs(matrix.value) * feeder.base_volts[matrix.column] > STIFF_AMPS
-    apart = np.union1d(matrix.term_row, matrix.row[is_stiff])
-    unknown = np.zeros(len(apart), np.int64)
-    for k, row in enumerate(apart.tolist()):
-        metered = circuit.currents.get(("terminal", row - gauges.terminals.start))
-        unknown[k] = circuit.current(matrix, row) if metered is None else metered
-    direct = ~np.isin(matrix.row, apart)
-    row = np.concatenate([np.arange(len(pairs)).repeat(2), len(pairs) + np.append(matrix.row[direct], apart)])
-    column = np.concatenate([pairs.ravel(), matrix.column[direct], unknown])
-    value = np.concatenate([np.tile([1, -1], len(pairs)), matrix.value[direct], np.ones(len(apart))])
-    order = np.argsort(row, kind="stable")
-    return SwitchedMatrix((len(pairs) + matrix.shape[0], 0), row[order], column[order], value[order])
+    """A current whose admittance is too large to be squared is read off an unknown of its own."""
+    pairs, matrix = feeder.supply.pairs.ends, feeder.gauges.current
+    rows, columns = np.append(matrix.row, matrix.term_row), np.append(matrix.column, matrix.term_column)
+    amperes = np.abs(np.append(matrix.value, matrix.term_value)) * feeder.base_volts[columns]
+    stiff = np.unique(rows[amperes > STIFF_AMPS])
+    unknowns = np.array([circuit.current(matrix, row) for row in stiff.tolist()], np.int64)
+    currents = matrix.without_rows(stiff)
+    currents = replace(
+        currents,
+        row=np.append(currents.row, stiff),
+        column=np.append(currents.column, unknowns),
+        value=np.append(currents.value, np.ones(len(stiff))),
+    )
+    across = np.arange(len(pairs)).repeat(2), pairs.ravel(), np.tile([1, -1 + 0j], len(pairs))
+    return SwitchedMatrix((len(pairs), matrix.shape[1]), *across).above(currents)
 
 
 def _relay(circuit: _Circuit, index: int, sensed: list[Sequence[int]]) -> Relay:

@@ -56,6 +56,13 @@ class SwitchedMatrix(ReadOnly):
         arrays = {name: np.append(own, lower[name]) for name, own in vars(self).items() if name != "shape"}
         return SwitchedMatrix((height + other.shape[0], self.shape[1]), **arrays)
 
+    def without_rows(self, rows: np.ndarray) -> "SwitchedMatrix":
+        """With zeros in these."""
+        entries, terms = ~np.isin(self.row, rows), ~np.isin(self.term_row, rows)
+        arrays = {name: each for name, each in vars(self).items() if name != "shape"}
+        kept = {name: each[terms if name.startswith("term_") else entries] for name, each in arrays.items()}
+        return SwitchedMatrix(self.shape, **kept)
+
     def with_terms_of(self, other: "SwitchedMatrix", controls: int) -> "SwitchedMatrix":
         """With the terms of its first `controls` taken from another matrix, which has only those."""
         later = self.term_control >= controls
