@@ -222,6 +222,16 @@ def test_refused_readings_leave_a_tracker_as_it_was(town, model):
     assert_same(tracker.update(scada[10:]), pydsse.estimate(model, scada, causal=True))
 
 
+def test_a_tracker_follows_new_sigmas_and_waits_for_named_columns(town, model):
+    scada, meters = town.scada[576:582], town.meters(steps=slice(576, 582)).rename(columns={"kwh": "ch1"})
+    tracker = pydsse.Tracker(model, layout=pydsse.Layout(quantities={"ch1": "kwh"}))
+    with pytest.warns(pydsse.PydsseWarning, match="so far, no readings file, column or meter is named ch1"):
+        tracker.update(scada[:3])
+    usual = copy.deepcopy(tracker).update([scada[3:], meters])
+    coarse = pd.DataFrame({"channel": ["v:sub.1", "v:sub.2", "v:sub.3"], "sigma": "3%"})
+    assert tracker.update([scada[3:], meters], coarse).v_sigma[-2, 0] > 1.5 * usual.v_sigma[-2, 0]
+
+
 def test_the_command_takes_causal(town, cli):
     town.scada[:30].to_csv("scada.csv")
     assert cli("estimate", town.path, "scada.csv", "--causal", "--out", "v.parquet")[0] == 0

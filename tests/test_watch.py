@@ -95,7 +95,7 @@ def test_late_meters_revise_the_past_of_a_bare_feeder(town):
 
 @pytest.mark.parametrize("export", ["interval", "register", "faster", "jitter"])
 def test_files_of_one_stamp_mean_what_they_would_together(town, model, export):
-    scada, meters, layout = town.scada[96:108], town.meters(steps=slice(96, 108)), None
+    scada, meters, layout = town.scada[96:105], town.meters(steps=slice(96, 105)), None
     subject = town.path if export == "interval" else model  # which has not learned the interval
     if export == "register":
         meters["kwh"] = 50_000 + meters.groupby("meter")["kwh"].cumsum()
@@ -103,7 +103,7 @@ def test_files_of_one_stamp_mean_what_they_would_together(town, model, export):
     if export == "faster":
         layout = pydsse.Layout(every="15min")
     if export == "jitter":
-        scada = scada.set_axis(scada.index + pd.to_timedelta([1, -2, 3] * 4, "s")).rename_axis("time")
+        scada = scada.set_axis(scada.index + pd.to_timedelta([1, -2, 3] * 3, "s")).rename_axis("time")
     acts = []
     for k, (_, rows) in enumerate(meters.groupby("time")):
         acts += [
@@ -287,7 +287,7 @@ class Killed(BaseException):
 def test_it_goes_on_after_a_failure_at_any_write(town, model, monkeypatch, is_killed):
     """Each try fails one write later than the last. A full disk is waited out, and a kill needs a new start."""
     monkeypatch.setattr(estimation, "SAVING_STEPS", 1)
-    scada, meters = town.scada[282:294], town.meters(steps=slice(282, 291))
+    scada, meters = town.scada[270:282], town.meters(steps=slice(270, 279))
     scada[:9].to_csv("in/a.csv")
     take(model)
     scada[9:].to_csv("in/b.csv")

@@ -109,7 +109,7 @@ def watch(
     listed = NO_SENSORS if sensors is None else read_sensor_file(sensors, feeder, layout)
 
     def namer_for(widened: Feeder) -> Namer:
-        return namer_of(widened, listed, layout, known)
+        return namer_of(widened, listed, layout, known, expects_more=True)
 
     namer_for(feeder)  # which refuses a meter that the layout puts on no place
     own = [out, *files_of(subject if isinstance(subject, Feeder) else subject.path or feeder)]
@@ -133,12 +133,12 @@ def _work_off(inbox: Inbox, watcher: Watcher, stop: threading.Event) -> None:
         raise OSError(inbox.problem)
     names = set(inbox.arrivals)
     while not stop.is_set():
-        watcher.work()
+        has_worked = watcher.work()
         inbox.look(only_known=True)
         names &= {name for name, each in inbox.arrivals.items() if each.waits < 2}  # or it may grow for ever
         if not names:
             return
-        if not inbox.ready():
+        if not has_worked:
             stop.wait(TICK_SECONDS)
 
 

@@ -31,16 +31,19 @@ class Watcher:
         self._publisher = publisher
         self._notify = notify
         self._notes = Notes(notify)
-        self._named_files: set[str] = set()  # that the options name, and that have come
         self._held_since: float | None = None
 
-    def work(self) -> None:
-        """Takes the earliest batch of the files that are ready. If it raises OSError, it can be called again."""
+    def work(self) -> bool:
+        """Takes the earliest batch of the files that are ready, and returns whether there was one.
+
+        If it raises OSError, it can be called again.
+        """
         self._catch_up()
         ready = self._inbox.ready()
         at_hand = self._survey([each for each in ready if not len(each.stamps)])
         readable = [each for each in ready if len(each.stamps)]
-        if readable and not self._holds_back(readable):
+        has_batch = bool(readable) and not self._holds_back(readable)
+        if has_batch:
             earliest = min(each.stamps[0] for each in readable)
             batch = [at_hand.get(each.name) or self._read(each) for each in backlog.first_batch(readable)]
             self._take([each for each in batch if each and self._is_timely(each, earliest)])
@@ -49,8 +52,9 @@ class Watcher:
                 self._ledger.forget(self._inbox.is_gone)
         self._estimation.report()
         self._publisher.summarise(self._files())
-        if readable:
+        if has_batch:
             gc.collect()  # Python counts objects, and would let cycles of a few large arrays pile up
+        return has_batch
 
     def _catch_up(self) -> None:
         with noting() as notes:
@@ -80,7 +84,6 @@ class Watcher:
         """None if that has settled what becomes of the file, for now."""
         namer = self._estimation.namer
         if namer.ignores(known_stem(arrival.path, namer)):
-            self._named_files.add(known_stem(arrival.path, namer))
             self._done([Contents(arrival, is_finished=True)])
             return None
         try:
@@ -137,14 +140,16 @@ class Watcher:
                 self._take(batch[len(batch) // 2 :])
             return
         self._done(batch)
-        self._notes.tell([note for each in batch for note in each.notes] + notes)
+        with noting() as unused:
+            namer = self._estimation.namer
+            namer.require_names_used([known_stem(each.arrival.path, namer) for each in batch])
+        self._notes.tell([note for each in batch for note in each.notes] + notes + unused)
         for each in batch:
             if each.is_finished:
                 self._notify(Notice("taken", f"took {each.arrival.path}", each.arrival.name))
             else:
                 self._wait_for(each.arrival, "its last line has no end, and may be cut short")
         self._tell_of(update, batch)
-        self._tell_of_unused_names(batch)
 
     def _tell_of(self, update: Update, batch: Sequence[Contents]) -> None:
         if update.news.replaced:
@@ -158,15 +163,6 @@ class Watcher:
             self._notify(
                 Notice("estimated", text + (f", revising {update.revised:,}" if update.revised else ""))
             )
-
-    def _tell_of_unused_names(self, batch: Sequence[Contents]) -> None:
-        """They are misspelt, or their files are still to come."""
-        namer = self._estimation.namer
-        self._named_files |= namer.layout.names & {known_stem(each.arrival.path, namer) for each in batch}
-        try:
-            namer.require_names_used(list(self._named_files))
-        except PydsseError as error:
-            self._notes.tell([f"so far, {error}"])
 
     def _done(self, batch: Sequence[Contents], problem: str | None = None) -> None:
         """With those that are finished, until they change."""

@@ -91,7 +91,12 @@ class Tracker:
         if mark.sensors and not (known and set(mark.sensors.channels.keys) <= set(known.channels.keys)):
             known = arrivals.united(tracked.feeder, [*([known] if known else []), mark.sensors])
         given = read_readings(
-            readings, tracked.feeder, self._sensors if sensors is None else sensors, self._layout, known
+            readings,
+            tracked.feeder,
+            self._sensors if sensors is None else sensors,
+            self._layout,
+            known,
+            expects_more=True,
         )
         # Units do not change from step to step, and one step of a real event can look like wrong ones.
         if not (mark.sensors and set(given.sensors.channels.keys) <= set(mark.sensors.channels.keys)):

@@ -36,16 +36,18 @@ def read_readings(
     sensors: Source | None = None,
     layout: Layout | None = None,
     known: Sensors | None = None,
+    expects_more: bool = False,
 ) -> Readings:
     """Reads files and DataFrames, as docs/readings.md describes.
 
     A channel's sigma and interval come from `sensors`, then from `layout`, then from `known`, which are a
     model's, and else from the defaults and the stamps. Warns of what is left out, and of steps that are not
     the stamps themselves. Raises InputError, with every problem found, for tables that cannot be used.
+    With `expects_more`, an option for a file or a column that is not among these only gets a note.
     """
     layout = layout or DEFAULT_LAYOUT
     listed = NO_SENSORS if sensors is None else read_sensor_file(sensors, feeder, layout)
-    namer = namer_of(feeder, listed, layout, known)
+    namer = namer_of(feeder, listed, layout, known, expects_more)
     several = sources if isinstance(sources, list | tuple) else [sources]
     clean = clean_frame(several[0], namer) if len(several) == 1 else None
     if isinstance(clean, Readings):

@@ -14,6 +14,7 @@ from pydsse.grid.feeder import Feeder
 from pydsse.metering.quantities import QUANTITIES
 from pydsse.metering.sensors import Sensors
 from pydsse.metering.voltmeters import nominal_volts
+from pydsse.tables.findings import note
 from pydsse.tables.layout import Layout
 from pydsse.tables.names import headings
 from pydsse.tables.names.headings import CHANNEL, Meaning, measures, split_unit
@@ -45,8 +46,19 @@ class Unknown(NamedTuple):
 
 
 class Namer:
-    def __init__(self, feeder: Feeder, listed: SensorFile, layout: Layout, known: Sensors | None) -> None:
-        """`known` are a model's sensors. Raises InputError if the layout puts a meter on no place."""
+    def __init__(
+        self,
+        feeder: Feeder,
+        listed: SensorFile,
+        layout: Layout,
+        known: Sensors | None,
+        expects_more: bool = False,
+    ) -> None:
+        """`known` are a model's sensors. Raises InputError if the layout puts a meter on no place.
+
+        With `expects_more`, an option may name what only later tables will have.
+        """
+        self._expects_more = expects_more
         self.feeder = feeder
         self.listed = listed
         self.layout = layout
@@ -216,9 +228,14 @@ class Namer:
 
     def require_names_used(self, stems: Sequence[str]) -> None:
         """A misspelt name in an option would otherwise leave its readings as they are."""
+        if self._expects_more:
+            self._used.update(self.layout.names.intersection(stems))
         names = self.layout.names.difference(self._used, stems, QUANTITIES, [""])
         if unused := [name for name in sorted(names) if not (CHANNEL.fullmatch(name) or "*" in name)]:
-            raise InputError(f"no readings file, column or meter is named {some_of(unused)}")
+            problem = f"no readings file, column or meter is named {some_of(unused)}"
+            if not self._expects_more:
+                raise InputError(problem)
+            note(f"so far, {problem}")
 
 
 namer_of = lru_cache(KEPT)(Namer)
