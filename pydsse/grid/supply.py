@@ -43,16 +43,24 @@ class Supply(ReadOnly):
 
 def find_supply(feeder: "Feeder") -> Supply:
     """As the base case has it: what is dead there has no span."""
-    nominal, neutral = _nominal_volts(feeder), _neutrals(feeder)
-    grounded = np.flatnonzero(feeder.phase_nodes & ~feeder.floating)
-    usable = np.append(feeder.floating & feeder.phase_nodes, False)
+    from pydsse.grid.topology import sections  # SciPy is slow to import
+
+    section, neutral = sections(feeder.elements, feeder.phase), _neutrals(feeder)
+    # However weakly a neutral is earthed, the phases are judged against it if customers return their current by it.
+    first, second = _branch_ends(feeder).T
+    has_returns = np.isin(section, section[first[(second != GROUND) & (second == neutral[first])]])
+    bus = feeder.buses.of_node
+    is_adrift = feeder.floating & ~(np.isin(bus, bus[has_returns]) & (neutral != GROUND))
+    nominal = _nominal_volts(feeder, section, is_adrift)
+    grounded = np.flatnonzero(feeder.phase_nodes & ~is_adrift)
+    usable = np.append(is_adrift & feeder.phase_nodes, False)
     floating = feeder.bus_phases[:, [0, 1, 1, 2, 2, 0]].reshape(-1, 2)
     floating = floating[usable[floating].all(axis=1)]
     nodes = Spans(
         np.vstack([np.column_stack([grounded, neutral[grounded]]), floating]),
         np.append(nominal[grounded], 3**0.5 * feeder.base_volts[floating[:, 0]]),
     )
-    return Supply(nominal, nodes, *_customers(feeder, nominal, neutral))
+    return Supply(nominal, nodes, *_customers(feeder, nominal, neutral, is_adrift))
 
 
 def _branch_ends(feeder: "Feeder") -> np.ndarray:
@@ -74,12 +82,11 @@ def _neutrals(feeder: "Feeder") -> np.ndarray:
     return neutral
 
 
-def _nominal_volts(feeder: "Feeder") -> np.ndarray:
+def _nominal_volts(feeder: "Feeder", section: np.ndarray, is_adrift: np.ndarray) -> np.ndarray:
     """The base, unless the winding that feeds a node is nearer to one of the other _MULTIPLES of it."""
-    from pydsse.grid.topology import sections, step_down_windings  # SciPy is slow to import
+    from pydsse.grid.topology import step_down_windings
 
-    is_phase = np.append(feeder.phase_nodes & ~feeder.floating, False)
-    section = sections(feeder.elements, feeder.phase)
+    is_phase = np.append(feeder.phase_nodes & ~is_adrift, False)
     ends, volts = step_down_windings(feeder.elements)
     ends, volts = np.vstack([ends, ends[:, ::-1]]), np.tile(volts, 2)
     node, other = ends.T
@@ -96,19 +103,24 @@ def _nominal_volts(feeder: "Feeder") -> np.ndarray:
     return np.where(nearest > 0, rating[section], feeder.base_volts)
 
 
-def _customers(feeder: "Feeder", nominal: np.ndarray, neutral: np.ndarray) -> tuple[Spans, np.ndarray]:
+def _customers(
+    feeder: "Feeder", nominal: np.ndarray, neutral: np.ndarray, is_adrift: np.ndarray
+) -> tuple[Spans, np.ndarray]:
     """A load gets the voltage across each of its branches. On a centre-tapped service, it gets each leg."""
     is_phase = np.append(feeder.phase_nodes, False)
     rows = np.column_stack([feeder.branches.device, _branch_ends(feeder)])
     rows = rows[feeder.loads[rows[:, 0]] & is_phase[rows[:, 1]]]
+    to_neutral = feeder.voltages - np.append(feeder.voltages, 0)[neutral]
+
+    def degrees_apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        return np.abs(np.angle(to_neutral[first] * to_neutral[second].conj(), deg=True))
+
+    # Phases are 120° apart, the legs of a split phase 180°, and the two beside a grounded corner 60°.
     device, first, second = rows.T
-    apart = np.abs(np.angle(feeder.voltages[first] * feeder.voltages[second].conj(), deg=True))
-    apart = 30 * np.round(apart / 30)
-    on_legs = is_phase[second] & ~feeder.floating[first] & np.isin(apart, (90, 180))
+    has_high_leg = np.abs(np.log(nominal[first] / nominal[second])) > np.log(3) / 4
+    on_legs = is_phase[second] & ~is_adrift[first] & (has_high_leg | (degrees_apart(first, second) > 150))
     legs = [np.column_stack([device, node, neutral[node]])[on_legs] for node in (first, second)]
     rows = np.unique(np.vstack([rows[~on_legs], *legs]), axis=0)
     device, first, second = rows.T
-    # From a grounded corner, the two other phases are as far from each other as from it.
-    is_corner = np.abs(np.angle(feeder.voltages[first] * feeder.voltages[second].conj(), deg=True)) < 90
-    between_phases = is_phase[second] & (feeder.floating[first] | ~is_corner)
+    between_phases = is_phase[second] & (is_adrift[first] | (degrees_apart(first, second) > 90))
     return Spans(rows[:, 1:], nominal[first] * np.where(between_phases, 3**0.5, 1)), device

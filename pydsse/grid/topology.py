@@ -33,7 +33,7 @@ def find_energised(network: SwitchedMatrix, sources: Sources, branches: Branches
 
 
 def find_floating(
-    network: SwitchedMatrix, sources: Sources, voltages: np.ndarray, base_volts: np.ndarray
+    network: SwitchedMatrix, sources: Sources, voltages: np.ndarray, base_volts: np.ndarray, bus: np.ndarray
 ) -> np.ndarray:
     """A system floats if a current common to its phases moves it far more than a balanced one does."""
     live = np.abs(voltages) > 0.2 * base_volts
@@ -42,6 +42,10 @@ def find_floating(
     factors = scipy.sparse.linalg.splu((matrix + leak).tocsc())
     common = live / base_volts + 0j
     balanced = common * np.exp(1j * np.angle(voltages))
+    # Unbalanced angles would leave it a common part.
+    phases = np.bincount(bus, live)
+    mean = (np.bincount(bus, balanced.real) + 1j * np.bincount(bus, balanced.imag)) / np.maximum(phases, 1)
+    balanced -= (mean * (phases > 1))[bus] * live
     return live & (np.abs(factors.solve(common)) > 50 * np.abs(factors.solve(balanced)))
 
 

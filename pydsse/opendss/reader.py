@@ -59,7 +59,7 @@ def read_feeder(script: str) -> Feeder:
         base_volts=base_volts,
         voltages=np.where(energised, voltages, 0),
         energised=energised,
-        floating=topology.find_floating(network, sources, voltages, base_volts),
+        floating=topology.find_floating(network, sources, voltages, base_volts, buses.of_node),
         absent_nodes=describe_absent(absent, elements, base_volts),
         elements=elements,
         network=network,

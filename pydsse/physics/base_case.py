@@ -20,7 +20,9 @@ def with_base_case_solved(feeder: Feeder) -> Feeder:
         raise FeederError(f"{feeder.name} has no power flow solution at base load")
     energised = topology.find_energised(feeder.network, feeder.sources, feeder.branches)
     voltages = np.where(energised, found.voltages[0], 0)
-    floating = topology.find_floating(feeder.network, feeder.sources, voltages, feeder.base_volts)
+    floating = topology.find_floating(
+        feeder.network, feeder.sources, voltages, feeder.base_volts, feeder.buses.of_node
+    )
     return replace(
         feeder, voltages=voltages, drawn_power=found.drawn[0], energised=energised, floating=floating
     )
