@@ -158,7 +158,10 @@ class Writer:
                 f"wdg={k + 1} bus={self.bus(element.nodes[k], element.nodes.max())} conn={'delta' if winding.delta else 'wye'} "
                 f"kv={winding.kv:.13g} kva={winding.kva:.13g} %r={resistance[k]:.13g} tap={winding.tap:.13g}"
             )
-            if abs(earth := to_ground[k, -1] - 2 * to_ground[k, 0]) > 1e-4 * va / rated[k] ** 2:
+            if (
+                not winding.delta
+                and abs(earth := to_ground[k, -1] - phases * to_ground[k, 0]) > 1e-4 * va / rated[k] ** 2
+            ):
                 parts.append(f"rneut={(1 / earth).real:.13g} xneut={(1 / earth).imag:.13g}")
         parts.append(f"xscarray=[{figures(percent[pairs].imag)}]")
         parts.append(f"%noloadloss={core.real + 0.0:.13g} %imag={-core.imag + 0.0:.13g}")

@@ -62,7 +62,7 @@ def write_whole(table: pd.DataFrame, path: Path, name: staging.PathLike) -> None
     stamps = table.select_dtypes(["datetime", "datetimetz"]).map(
         lambda time: time.isoformat(" "), na_action="ignore"
     )
-    compression = {"method": "gzip", "filename": ""} if ending == ".gz" else None
+    compression = "gzip" if ending == ".gz" else None
     table.assign(**texts, **stamps).to_csv(path, index=False, compression=compression, lineterminator="\n")
 
 
