@@ -103,11 +103,11 @@ def estimate(
 
 
 def show_summary(summary: "Summary") -> None:
-    from pydsse.outputs import summary_text
+    from pydsse.outputs import summary_tables, summary_text
 
     show(f"{summary['feeder']}: {summary_text.scope(summary)}\n")
     show_facts(summary_text.facts(summary))
-    for table in summary_text.findings(summary):
+    for table in summary_tables.findings(summary):
         cut = f" (the first {_SHOWN_ROWS} of {table.total:,})" if table.total > _SHOWN_ROWS else ""
         show(f"\n{table.title}{cut}")
         show_table(table.headings, table.rows[:_SHOWN_ROWS])

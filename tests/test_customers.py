@@ -13,7 +13,8 @@ import pydsse
 from pydsse import InputError, estimate_to_files
 from pydsse.models.estimate import prepare
 from pydsse.outputs.summary import summarise
-from pydsse.outputs.summary_text import facts, findings
+from pydsse.outputs.summary_tables import findings
+from pydsse.outputs.summary_text import facts
 from pydsse.outputs.tally import State, Tally
 from pydsse.storage import records
 

@@ -114,7 +114,7 @@ def source_commands(feeder: Feeder, writer: Writer, injected: np.ndarray) -> Ite
         yield f"new {quoted(name)} {_vsource(feeder, writer, source, level)}"
     rest = injected - level * scaled
     for node in np.flatnonzero(_is_driven(feeder) & (np.abs(rest) > _NEGLIGIBLE * np.abs(scaled))):
-        yield _isource(writer, "at" if fixed[node] else "unbalance", node, rest[node])
+        yield _isource(writer, "at" if fixed[node] else "unbalance", int(node), rest[node])
 
 
 def remainder_commands(
@@ -125,7 +125,7 @@ def remainder_commands(
     va = np.abs(rest * voltages)
     yield "! The estimate divides some power among the phases a little otherwise than the loads' models do."
     for node in np.flatnonzero(np.isin(bus, bus[va > _SMALL_REMAINDER * va.max()]) & (rest != 0)):
-        yield _isource(writer, "remainder", node, rest[node])
+        yield _isource(writer, "remainder", int(node), rest[node])
 
 
 def _is_driven(feeder: Feeder) -> np.ndarray:

@@ -45,12 +45,9 @@ def customer_columns(tally: Tally) -> tuple[Columns, np.ndarray]:
         "kwh": state.balance.drawn[customers.device] if state.has_flows else np.full(count, np.nan),
     }
     if tally.verdicts:
-        verdicts = tally.verdicts.columns(customers)
-        unknown = np.isnan(found.lowest.value)
-        columns |= {
-            name: np.where(unknown, None if each.dtype.kind == "U" else np.nan, each)
-            for name, each in verdicts.items()
-        }
+        is_known = ~np.isnan(found.lowest.value)
+        for name, column in tally.verdicts.columns(customers).items():
+            columns[name] = pd.Series(column).where(is_known).to_numpy()
     return columns, np.argsort(np.append(point_margin, np.nan)[worst], kind="stable")
 
 

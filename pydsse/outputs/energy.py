@@ -81,7 +81,7 @@ def _inward_at_head(channels: Channels) -> np.ndarray:
     if at_source.any() or not len(flows):
         return inward
     order, parent = bus_tree(feeder)
-    element = np.array([feeder.terminals.element[channels.terminal_rows(k)[0]] for k in flows])
+    element = np.array([feeder.terminals.element[channels.terminal_rows(k)[0]] for k in flows.tolist()])
     near = bus[channels.node[flows]]
     far = np.append(bus, 0)[[feeder.elements[int(k)].nodes[-1].max() for k in element]]
     sign = np.select([parent[far] == near, parent[near] == far], [1, -1])

@@ -1,6 +1,6 @@
 """The customers' voltages against ANSI C84.1 and EN 50160."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -123,7 +123,7 @@ class En50160:
 
     def columns(self, customers: Customers) -> dict[str, np.ndarray]:
         """By customer, with the interval and the week that have not ended."""
-        whole = En50160(**vars(self) | {"days": self.days.copy()})
+        whole = replace(self, days=self.days.copy())
         whole._close(customers, self.integral[None], np.array([self.interval_hours]))
         share, is_low = np.fmax(whole.worst_share, whole._share(customers)), _is_low_voltage(customers)
         fails = share.round(9) > np.where(is_low, 0.05, 0.01)

@@ -93,7 +93,10 @@ def _ranking(columns: Columns, order: np.ndarray) -> Summary:
 def _customers(tally: Tally) -> Summary:
     customers, found = tally.customers, tally.state.customers
     columns, order = customer_columns(tally)
-    places = {"customer": np.array(customers.names, object)[customers.owner], "node": customers.points.names}
+    places = {
+        "customer": tuple(customers.names[k] for k in customers.owner.tolist()),
+        "node": customers.points.names,
+    }
     standard = None
     if tally.verdicts:
         counts, severity = tally.verdicts.verdict(customers)

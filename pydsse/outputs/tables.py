@@ -114,7 +114,8 @@ def _controls(estimate: Estimate) -> Rows:
 
 def _switched(feeder: Feeder, network: Feeder) -> dict[str, int]:
     """The status of each element that differs, or of its conductor where only some are open."""
-    before, after, found = feeder.elements, network.elements, {}
+    before, after = feeder.elements, network.elements
+    found: dict[str, int] = {}
     differ = np.union1d(
         before.conductors[0][before.closed != after.closed], np.flatnonzero(before.status != after.status)
     )

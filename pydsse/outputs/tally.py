@@ -186,7 +186,13 @@ class Tally:
 
     @property
     def verdicts(self) -> Ansi | En50160 | None:
-        return {"ansi": self.state.ansi, "en50160": self.state.en50160}.get(self.standard or "")  # type: ignore[return-value]
+        return (
+            None
+            if self.standard is None
+            else self.state.ansi
+            if self.standard == "ansi"
+            else self.state.en50160
+        )
 
     @property
     def lowest(self) -> np.ndarray:
