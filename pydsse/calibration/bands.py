@@ -46,6 +46,11 @@ def slices(intervals: int) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(edges)]
 
 
+def last_slower_than(period: float) -> int:
+    """The last band with no shorter period than so many intervals, but at least that of the blocks' means."""
+    return 1 + sum(2 * BLOCK / (edge - 1) >= period for edge in _EDGES[2:])
+
+
 def sizes(intervals: int) -> np.ndarray:
     return np.array([band.stop - band.start for band in slices(intervals)])
 

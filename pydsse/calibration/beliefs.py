@@ -15,7 +15,9 @@ WRONG_CLOCK = 0.002
 WRONG_SIGN = 0.002
 WRONG_GAIN = 0.003
 UNDER_RECORDING = 0.01
+STOPPED = 0.2  # of a meter that records next to nothing
 GENERATION = 0.05
+BLOWN_FUSES = 0.05  # on one or two phases of a bank
 WRONG_SETTING = 0.1  # of a regulator
 WRONG_SWITCHING = 0.05  # of an open tie
 CHANGED = 0.001  # that an error began or ended during the history
@@ -23,7 +25,7 @@ CHANGED = 0.001  # that an error began or ended during the history
 # Sizes of errors, as natural logarithms. Each is as likely as the next.
 VOLTAGE_GAINS = np.geomspace(0.005, 0.15, 100)
 FLOW_GAINS = np.geomspace(0.1, 2.5, 100)
-POWER_GAINS = np.geomspace(0.2, 2.5, 100)  # of a customer's meter
+POWER_GAINS = np.geomspace(0.3, 2.5, 100)  # of a customer's meter
 LEAST_DATED_GAIN = 0.4  # a smaller change in a customer's effect could be one of power factor
 TAP_STEPS = ((0.025, 0.35), (0.05, 0.15))  # off the script's, each way; its share of the probability
 
@@ -36,4 +38,6 @@ KIND_SPREAD = 0.15  # of the impedances of one kind together
 TAIL_DEGREES = 4.0  # of Student's t
 
 NOISE_SHARE = 0.1  # of a meter's declared sigma, until its noise is learned
+LEAST_ERROR = 1e-4  # of a reading: about what the linearisation leaves
+SHORTEST_PERIOD_HOURS = 1 / 60  # meters smooth their readings over seconds, each in its own way
 OUTLIER = 7.0  # in a meter's own usual deviations

@@ -9,6 +9,8 @@ from pydsse.estimator.prior import kinds_of, nominal_size
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.quantities import QUANTITY
 
+_IDLE = 0.02  # of the power that the script and the other meters lead us to expect
+
 
 class Demand:
     """From kW and kvar (devices, intervals) with gaps.
@@ -28,15 +30,18 @@ class Demand:
         self._generated = generation.kw[:, None] * generation.sun
         self._kw = kw + self._generated
         self._kinds = []
-        self._usual = np.zeros((len(size), bands.COUNT))
+        self.usual = np.zeros((len(size), bands.COUNT))
+        self.is_idle = np.zeros(len(size), bool)  # its meter records next to nothing
         for kind in kinds_of(feeder):
             guides = kind & self.has_p & feeder.live_devices
             level, course = _course(self._kw[guides], size[guides])
             mean = np.where(self.has_p[kind], _mean(self._kw[kind]), level * size[kind])
             self._kw[kind] = np.where(np.isnan(self._kw[kind]), mean[:, None] * course, self._kw[kind])
-            self._usual[kind] = _usual_variance(self._kw[guides], course) * mean[:, None] ** 2
+            self.usual[kind] = _usual_variance(self._kw[guides], course) * (level * size[kind, None]) ** 2
+            self.is_idle[kind] = np.abs(self._kw[kind]).max(axis=1) < _IDLE * np.abs(level * size[kind])
             if (unmetered := kind & ~self.has_p).any():
                 self._kinds.append(np.where(unmetered, self._kw.mean(axis=1), 0))
+        self.is_idle &= self.has_p & feeder.loads
         self._mean = self._kw.mean(axis=1)
         self._kvar = np.where(np.isnan(kvar), _mean(kvar)[:, None], kvar)
         self._ratio = np.divide(nominal.imag, nominal.real, out=np.zeros(len(size)), where=nominal.real != 0)
@@ -85,13 +90,14 @@ class Demand:
 
     def variances(self) -> tuple[np.ndarray, np.ndarray]:
         """Assumed of the errors in P and then in Q, as (2 · devices, bands); and by device, that of a gap's guess."""
+        is_known = (self.has_p & ~self.is_idle)[:, None]
         own = bands.mean_squares(bands.split(self._kw))
-        own[:, 1:] = np.where(self.has_p[:, None], own, self._usual)[:, 1:]
+        own[:, 1:] = np.where(is_known, own, self.usual)[:, 1:]
         metered = QUANTITY["p"].sigma_share ** 2 * own
         unmetered = own * [assumed.OWN_SPREAD**2, *[1] * (bands.COUNT - 1)]
         reactive = assumed.POWER_FACTOR_SPREAD**2 * own
         reactive += np.where(self.has_p, 0, self._ratio**2)[:, None] * unmetered
-        p = np.where(self.has_p[:, None], metered, unmetered)
+        p = np.where(is_known, metered, unmetered)
         return np.vstack([p, np.where(self.has_q[:, None], metered, reactive)]), self._kw.var(axis=1)
 
 

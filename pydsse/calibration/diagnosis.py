@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from pydsse.calibration import equipment
+from pydsse.calibration import beliefs, equipment, switching
 from pydsse.calibration.finding import Finding, ranked
-from pydsse.calibration.history import History
+from pydsse.calibration.history import FEWEST_INTERVALS, History
 from pydsse.calibration.model import Model
 from pydsse.calibration.search import Search
 from pydsse.calibration.wires import impedance_findings
@@ -29,22 +29,38 @@ class Diagnosis:
 
 @one_blas_thread()
 def diagnose(history: History, progress: Progress = silent) -> Diagnosis:
+    scripted = history.sensors.channels.feeder
     search = Search(Model(history))
+    usable = switching.undisturbed(search.model, search.before)
+    if not usable.all() and usable.sum() >= FEWEST_INTERVALS // 2:
+        search = Search(Model(history.at(usable)))
+    history, before = search.model.history, search.before
+    transfer = switching.likeliest_transfer(search.model, search.flow)
     search.run(progress)
+
+    findings: list[Finding] = []
+    if transfer:
+        since = np.arange(len(history)) >= transfer.since
+        rival = Search(Model(history.at(since).on(transfer.feeder)))
+        rival.run(progress)
+        misfits = [each.model.misfit(*each.model.linearised()) for each in (search, rival)]
+        probability = transfer.probability(misfits[0][:, since], misfits[1])
+        findings += transfer.findings(probability)
+        if probability >= beliefs.CONFIDENT:
+            search, history, before = rival, rival.model.history, before[:, since]
+
     model = search.model
-    findings = list(impedance_findings(model))
+    findings += impedance_findings(model, scripted)
     flow, residual = model.linearised()
     after = model.misfit(flow, residual)
-    findings += [
-        *Wording(model, search.before, after).findings(),
-        *equipment.capacitors(model, flow, search.shared_mean),
-        *equipment.regulators(model, flow),
-    ]
+    findings += Wording(model, before, after).findings()
+    findings += equipment.capacitors(search, flow)
+    findings += equipment.regulators(model, flow)
 
     def volts(values: np.ndarray) -> pd.DataFrame:
         names = np.array(model.channels.names)[model.is_voltage]
         return pd.DataFrame(values[model.is_voltage].T, history.time, names)
 
     read = model.readings()[0]
-    modelled = (volts(each) for each in (history.values / np.exp(search.before), read / np.exp(after)))
+    modelled = (volts(each) for each in (history.values / np.exp(before), read / np.exp(after)))
     return Diagnosis(model, ranked(findings), volts(history.values), *modelled)

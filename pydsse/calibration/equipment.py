@@ -1,19 +1,24 @@
 """Capacitors and regulators, judged by what the fit shows them to have done in each interval."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import scipy.special
 
 from pydsse.calibration import bands, beliefs
 from pydsse.calibration.finding import CANNOT_TELL, Finding, dated
+from pydsse.calibration.hypotheses import Patch
 from pydsse.calibration.linearisation import Linearisation
 from pydsse.calibration.model import Model
+from pydsse.calibration.search import Search
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.relays import Relay
 from pydsse.grid.controls import CapacitorControl, Regulator
-from pydsse.grid.matrices import SwitchedMatrix
+from pydsse.grid.element import Element
+from pydsse.grid.matrices import GROUND, SwitchedMatrix
 from pydsse.opendss import corrections
 from pydsse.physics.native import Product
 
@@ -24,59 +29,98 @@ _OWN_COMPENSATION = 0.7  # the probability that the script's is right, if anothe
 _USUAL = (0.1, 0.9)  # quantiles that leave out the intervals in which a tap was on its way
 
 
-def capacitors(model: Model, flow: Linearisation, seen: np.ndarray) -> Iterator[Finding]:
-    """`seen` is what the readings alone say of each shared unknown's mean, and the variance of that."""
-    feeder, table = model.feeder, model.feeder.control_table
+def capacitors(search: Search, flow: Linearisation) -> Iterator[Finding]:
+    model, feeder, table = search.model, search.model.feeder, search.model.feeder.control_table
     controls = {each.element: each for each in feeder.capacitor_controls if each.active}
     for row, control in enumerate(model.controls.tolist(), model.of_controls.start):
         if table.kind[control] != "capacitor" or not feeder.elements.enabled[table.element[control]]:
             continue
         bank, scripted = feeder.elements[table.element[control]], int(feeder.state[control])
-        status = scripted + seen[0, row] + model.shared[row] - model.shared[row].mean()
+        score, information = _of_means(
+            search.trunk, search.flow.by_shared[row : row + 1, search.trunk.channels]
+        )
+        doubt = np.sqrt(max(1 / information.item() - search.mean_variance[row], 0))
+        status = scripted + score.item() / information.item() + model.shared[row] - model.shared[row].mean()
         if relay := controls.get(int(table.element[control])):
-            due = _called_for(model, flow, relay, scripted)
-            options, usual = np.array([0, bank.steps]), bank.steps
+            due, usual = _called_for(model, flow, relay, scripted), bank.steps
         else:
-            due, options, usual = np.ones(len(status), bool), np.arange(bank.steps + 1), scripted
+            due, usual = np.ones(len(status), bool), scripted
         since = _last_change(status, due)
         due[:since] = False
         if due.sum() < _FEWEST_BLOCKS * bands.BLOCK:
             continue
-        level, spread = status[due].mean(), np.hypot(np.sqrt(seen[1, row]), assumed.POSITION_TOLERANCE)
-        other = assumed.OTHER_STATUS_PROBABILITY[""]
-        prior = np.where(options == usual, 1 - other, other / (len(options) - 1))
-        if since:  # a bank that has moved was in one state or the other
-            prior[:] = 1
-        posterior = scipy.special.softmax(np.log(prior) - ((level - options) / spread) ** 2 / 2)
-        best = np.where(options == usual, -1, posterior).argmax()
-        if posterior[best] < beliefs.SURE_OF_SCRIPT:
+
+        # A bank that has moved was in one state or the other.
+        odds = 1 if since else assumed.OTHER_STATUS_PROBABILITY[""]
+        states = [
+            _State(
+                _status(closed, bank.steps),
+                closed,
+                np.log(odds),
+                corrections.bank_status(bank, feeder, closed),
+            )
+            for closed in ([0] if relay else range(bank.steps + 1))
+            if closed != usual
+        ]
+        if not relay and usual == bank.steps == 1:
+            states += _blown_fuses(search.trunk, bank)
+        level, spread = status[due].mean(), np.hypot(doubt, assumed.PRIMARY_IMPEDANCE_SPREAD)
+        levels, log_odds = np.transpose([*((each.level, each.log_odds) for each in states), (usual, 0)])
+        posterior = scipy.special.softmax(log_odds - ((level - levels) / spread) ** 2 / 2)[:-1]
+        state, probability = states[posterior.argmax()], posterior.max()
+        if posterior.sum() < beliefs.SURE_OF_SCRIPT:
             continue
 
         kvar, (start, when) = bank.rated_kva / bank.steps, dated(model.history, since)
         note = (
             f"{'While its control calls for it, the' if relay else 'The'} voltages and flows show "
-            f"{level * kvar:.0f} ± {np.sqrt(seen[1, row]) * kvar:.0f} kvar there, and it should give {usual * kvar:.0f}.{when}"
+            f"{level * kvar:.0f} ± {doubt * kvar:.0f} kvar there, and it should give {usual * kvar:.0f}.{when}"
         )
-        found, commands = (
-            _status(options[best], bank.steps),
-            corrections.bank_status(feeder, control, options[best]),
-        )
-        if posterior[best] < beliefs.WORTH_LISTING:
-            found, commands = CANNOT_TELL, []
+        if probability < beliefs.WORTH_LISTING:
+            state, probability = state._replace(text=CANNOT_TELL, commands=[]), posterior.sum()
             note += " The bank is too small to see with these meters."
-        bus = feeder.buses.names[model.tree.near[table.element[control]]]
-        effect = np.abs(flow.by_shared[row, model.is_voltage]).mean() * abs(options[best] - usual)
         yield Finding(
-            *(
-                "capacitor",
-                bank.name,
-                "switched" if relay else _status(usual, bank.steps),
-                found,
-                posterior[best],
-                note,
-            ),
-            *(bus, int(feeder.loads.sum()), effect, start, tuple(commands)),
+            kind="capacitor",
+            element=bank.name,
+            model="switched" if relay else _status(usual, bank.steps),
+            found=state.text,
+            probability=probability,
+            note=note,
+            bus=feeder.buses.names[model.tree.near[table.element[control]]],
+            customers=int(feeder.loads.sum()),
+            effect=np.abs(flow.by_shared[row, model.is_voltage]).mean() * abs(state.level - usual),
+            since=start,
+            commands=tuple(state.commands),
         )
+
+
+class _State(NamedTuple):
+    text: str
+    level: float  # in the bank's steps
+    log_odds: float  # against the script, from all but that level
+    commands: list[str]
+
+
+def _of_means(trunk: Patch, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The score and the information of steady effects."""
+    information = directions @ trunk.fit.noise.weights[0] @ directions.T
+    return directions @ trunk.fit.weighted[:, 0], information + 1e-12 * np.eye(len(directions))
+
+
+def _blown_fuses(trunk: Patch, bank: Element) -> list[_State]:
+    """Those of a grounded wye, which show in how the phases differ."""
+    if bank.phases != 3 or len(bank.nodes) != 2 or (bank.nodes[1] != GROUND).any() or not bank.closed.all():
+        return []
+    ports = bank.nodes.T
+    kvar = (np.abs(trunk.flow.across(ports)) ** 2 * np.diag(bank.primitive)[:3].imag / 1000)[:, None]
+    score, information = _of_means(trunk, trunk.flow.by_port_power(trunk.by_injection, ports).imag * kvar)
+    states = []
+    for blown in itertools.chain(*(itertools.combinations(range(3), count) for count in (1, 2))):
+        uneven = np.isin(range(3), blown) - len(blown) / 3
+        log_odds = uneven @ score - uneven @ information @ uneven / 2 + np.log(beliefs.BLOWN_FUSES / 6)
+        text = "off on phase " + " and ".join(str(trunk.flow.feeder.phase[ports[k, 0]]) for k in blown)
+        states.append(_State(text, 1 - len(blown) / 3, log_odds, corrections.blown_fuses(bank, blown)))
+    return states
 
 
 def _status(closed: int, steps: int) -> str:

@@ -41,7 +41,8 @@ def find_generation(feeder: Feeder, history: History, kw: np.ndarray) -> Generat
         return Generation(np.zeros(len(hour)), nothing, nothing, nothing)
     night = np.abs((hour - noon + 12) % 24 - 12) > _DAYLIGHT_HOURS
     usual = _total(kw[loads & ~exporters])
-    sun = _sun(kw[exporters | plants], usual, night)
+    shown, missing = exporters | plants, _missing(kw, usual, night)
+    sun, others = _sun(missing, shown)
 
     # What recurs each day could be any habit, so the evidence is in the changes that do not.
     slot = np.unique(np.round(hour / max(history.hours, 0.25)), return_inverse=True)[1]
@@ -53,19 +54,26 @@ def find_generation(feeder: Feeder, history: History, kw: np.ndarray) -> Generat
         mean = np.nan_to_num(change) @ same_slot / np.maximum(known @ same_slot, 1)
         return np.nan_to_num(change - mean[..., slot])
 
-    signal, changes = clouds(-sun), clouds(kw)
-    strength = np.maximum(~np.isnan(kw) @ signal**2, 1e-12)
-    size = changes @ signal / strength
-    variance = (changes - size[:, None] * signal) ** 2 @ signal**2 / strength**2 + 1e-12
-    sizes = np.nan_to_num(_total(np.abs(kw).T))[:, None] * _SIZES
-    log_ratio = (sizes * size[:, None] - sizes**2 / 2) / variance[:, None]
+    # Nobody is judged by a sun that their own meter helped to show.
+    signal, changes = clouds(-others), clouds(kw)
+    strength = np.maximum((~np.isnan(kw) * signal**2).sum(axis=1), 1e-12)
+    by_clouds = (changes * signal).sum(axis=1) / strength
+    variance = ((changes - by_clouds[:, None] * signal) ** 2 * signal**2).sum(axis=1) / strength**2 + 1e-12
+    mean_kw = _total(np.abs(kw).T)
+    sizes = mean_kw[:, None] * _SIZES
+    log_ratio = (sizes * by_clouds[:, None] - sizes**2 / 2) / variance[:, None]
     log_odds = scipy.special.logsumexp(log_ratio, axis=1, b=1 / len(_SIZES))
     probability = scipy.special.expit(log_odds + scipy.special.logit(beliefs.GENERATION)) * loads
-    exports = exporters & (np.nan_to_num(kw) < 0).any(axis=1)  # a load alone cannot
-    probability[exports] = 1
-    least = -np.fmin.reduce(kw, axis=1)
-    size = np.where(probability > beliefs.WORTH_LISTING, np.fmax(size, least), 0)
-    return Generation(sun, size, probability, ((kw <= 0) & ~night).sum(axis=1))
+    probability[exporters & (kw < 0).any(axis=1)] = 1  # a load alone cannot export
+
+    # The dip by day gives a size too. Noise in the sun shrinks those from the clouds, all by one factor.
+    by_dip = _total(missing.T) / sun.mean()
+    dip_variance = _total((by_dip / np.maximum(mean_kw, 1e-9))[loads & ~exporters, None] ** 2) * mean_kw**2
+    shrunk = max(by_clouds[shown].sum() / by_dip[shown].sum(), 0)
+    weight = dip_variance * shrunk / variance
+    size = (by_dip + weight * by_clouds) / (1 + weight * shrunk)
+    size = np.where(probability > beliefs.WORTH_LISTING, np.fmax(size, -np.fmin.reduce(kw, axis=1)), 0)
+    return Generation(sun, np.maximum(size, 0), probability, ((kw <= 0) & ~night).sum(axis=1))
 
 
 def _exporters(kw: np.ndarray, hour: np.ndarray, day: np.ndarray) -> tuple[np.ndarray, float]:
@@ -89,12 +97,22 @@ def _total(kw: np.ndarray) -> np.ndarray:
     return np.nansum(kw, axis=0) / np.maximum((~np.isnan(kw)).sum(axis=0), 1)
 
 
-def _sun(kw: np.ndarray, usual: np.ndarray, night: np.ndarray) -> np.ndarray:
-    """What exporters draw less than others who draw as much as they do by night."""
-    known = ~np.isnan(kw)
+def _missing(kw: np.ndarray, usual: np.ndarray, night: np.ndarray) -> np.ndarray:
+    """What each draws less by day than others would who draw as much by night."""
     usual = usual if usual.any() else np.ones(len(usual))
-    level = np.nan_to_num(kw) @ night / np.maximum(known @ (usual * night), 1e-12)
-    missing = np.nan_to_num(level[:, None] * usual - kw) * ~night
-    size = np.maximum(np.quantile(missing, 0.99, axis=1), 1e-9)
-    sun = np.maximum((missing / size[:, None]).sum(axis=0) / np.maximum(known.sum(axis=0), 1), 0)
-    return sun / max(np.quantile(sun, 0.995), 1e-9)
+    level = np.nan_to_num(kw) @ night / np.maximum(~np.isnan(kw) @ (usual * night), 1e-12)
+    return (level[:, None] * usual - kw) * ~night
+
+
+def _sun(missing: np.ndarray, shown: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As the `shown` devices have it, and for each device as those others do. Steady customers weigh more."""
+    known = ~np.isnan(missing[shown])
+    shares = np.nan_to_num(missing[shown])
+    shares /= np.maximum(shares.mean(axis=1, keepdims=True), 1e-9)
+    weight = known / (np.diff(shares).var(axis=1, keepdims=True) + 1e-9)
+    total, weights = (weight * shares).sum(axis=0), weight.sum(axis=0) + 1e-12
+    sun = np.maximum(total / weights, 0)
+    others = np.tile(sun, (len(missing), 1))
+    others[shown] = np.maximum((total - weight * shares) / (weights - weight + 1e-6 * weights), 0)
+    strongest = max(np.quantile(sun, 0.99), 1e-9)
+    return sun / strongest, others / strongest

@@ -1,6 +1,6 @@
 """The readings that calibration works on: whole blocks of intervals, with a row for each channel or device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,8 @@ from pydsse.calibration.validation import before, later_start
 from pydsse.errors import InputError
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.clocks import Clocks
-from pydsse.metering.channels import Channels
+from pydsse.grid.feeder import Feeder
+from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
 
@@ -82,6 +83,18 @@ class History:
 
     def __len__(self) -> int:
         return len(self.time)
+
+    def at(self, intervals: np.ndarray) -> "History":
+        """The intervals of a mask."""
+        arrays = {
+            name: each[..., intervals] for name, each in vars(self).items() if isinstance(each, np.ndarray)
+        }
+        return replace(self, time=self.time[intervals], **arrays)
+
+    def on(self, feeder: Feeder) -> "History":
+        """With its channels on another model of the feeder."""
+        channels = parse_channels(feeder, self.sensors.channels.names)
+        return replace(self, sensors=replace(self.sensors, channels=channels))
 
     def later(self, series: np.ndarray, lag: int) -> np.ndarray:
         """What a series was `lag` intervals after each."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.fft
+import scipy.special
 
 from pydsse.calibration import bands, beliefs
 from pydsse.calibration.attachments import Attachment
@@ -33,6 +34,7 @@ class Patch:
     by_injection: np.ndarray
     by_power: np.ndarray
     fit: Regression
+    kw_variance: np.ndarray  # (devices, bands), of the errors in their kW
 
     def unit(self, channels: np.ndarray) -> np.ndarray:
         """The directions of some channels' own errors."""
@@ -51,7 +53,15 @@ class Patch:
 def inquire(patch: Patch, is_first: bool) -> Inquiry:
     """What a meter records is questioned only once the impedances are roughly known, since it acts like them."""
     inquiry = Inquiry(patch.model.answers, len(patch.channels), len(patch.model.history))
-    for ask in (_connections, _taps, _gains, _labels, _clocks, *[_recording] * (not is_first)):
+    for ask in (
+        _connections,
+        _taps,
+        _signs,
+        _gains,
+        _labels,
+        _clocks,
+        *([] if is_first else [_flow_gains, _recording]),
+    ):
         ask(patch, inquiry)
     return inquiry
 
@@ -128,7 +138,9 @@ def _shortlist(
     if not len(others) or weight <= 0:
         return []
     changes = patch.flow.fast_levels(others) - patch.flow.fast_levels(attachment.options[now, :1])
-    own = bands.split(kw[None])[0, fast]
+    heard = patch.fit.heard(direction[None]).reshape(-1, bands.BLOCK).mean(axis=1)
+    changes *= np.resize(heard, changes.shape[1])
+    own = bands.split(kw[None])[0, fast] * np.resize(heard, changes.shape[1])
     own /= np.linalg.norm(own) + 1e-12
     surprise = direction @ patch.fit.weighted[:, fast]
     score = changes @ (surprise - own * (own @ surprise))
@@ -164,25 +176,38 @@ def _taps(patch: Patch, inquiry: Inquiry) -> None:
 
 
 def _gains(patch: Patch, inquiry: Inquiry) -> None:
+    own = patch.own_channels()
+    for k in own[patch.model.is_voltage[own]].tolist():
+        _gain(patch, inquiry, np.array([k]), np.ones((1, len(patch.model.history))), beliefs.VOLTAGE_GAINS)
+
+
+def _flow_gains(patch: Patch, inquiry: Inquiry) -> None:
     """The series is the model's, since the reading's own would be correlated with its noise."""
-    model = patch.model
-    for k in patch.own_channels().tolist():
-        own, since = np.array([k]), model.channel_since[k]
-        if not model.is_voltage[k] and model.channels.quantity[k] != "i":
-            read = _filled(patch.readings[0][own] / model.size[k])
-            _sign(inquiry, Key("sign", k), inquiry.effect(patch.unit(own), 2 * read, since), own, _NONE)
-        if not len(own := np.flatnonzero(model.gain_of == k)):
-            continue
-        if model.is_voltage[k]:
-            series, sizes = np.ones((1, len(model.history))), beliefs.VOLTAGE_GAINS
-        else:
-            series, sizes = _filled(patch.flow.modelled[own]), beliefs.FLOW_GAINS
-        least, (sizes, odds) = sizes.min(), _both_ways(sizes, beliefs.WRONG_GAIN)
-        if now := inquiry.present(Key("gain", k)):  # it may lie between the grid's sizes, or beyond them
-            sizes = np.append(sizes, now + least * np.linspace(-1, 1, 41))
-            odds = np.append(odds, np.full(41, odds[0] / 41))
-        effect = inquiry.effect(patch.unit(own), series, since)
-        inquiry.size(Key("gain", k), effect, sizes, odds, own, _NONE, 2 * least, model.is_voltage[k])
+    model, own = patch.model, patch.own_channels()
+    for k in np.unique(model.gain_of[own[~model.is_voltage[own]]]).tolist():
+        channels = np.flatnonzero(model.gain_of == k)
+        _gain(patch, inquiry, channels, _filled(patch.flow.modelled[channels]), beliefs.FLOW_GAINS)
+
+
+def _gain(
+    patch: Patch, inquiry: Inquiry, channels: np.ndarray, series: np.ndarray, sizes: np.ndarray
+) -> None:
+    model, k = patch.model, int(patch.model.gain_of[channels[0]])
+    least, (sizes, odds) = sizes.min(), _both_ways(sizes, beliefs.WRONG_GAIN)
+    if now := inquiry.present(Key("gain", k)):  # it may lie between the grid's sizes, or beyond them
+        near = now + least * np.linspace(-1, 1, 41)
+        near = near[np.abs(near) >= least]
+        sizes, odds = np.append(sizes, near), np.append(odds, np.full(len(near), odds[0] / len(near)))
+    effect = inquiry.effect(patch.unit(channels), series, model.channel_since[k])
+    inquiry.size(Key("gain", k), effect, sizes, odds, channels, _NONE, 2 * least, model.is_voltage[k])
+
+
+def _signs(patch: Patch, inquiry: Inquiry) -> None:
+    model, own = patch.model, patch.own_channels()
+    for channel in own[model.channels.of("p", "q")[own], None]:
+        read = _filled(patch.readings[0][channel] / model.size[channel])
+        effect = inquiry.effect(patch.unit(channel), 2 * read, model.channel_since[channel[0]])
+        _sign(inquiry, Key("sign", channel.item()), effect, channel, _NONE)
 
 
 def _sign(inquiry: Inquiry, key: Key, effect: int, channels: np.ndarray, devices: np.ndarray) -> None:
@@ -213,6 +238,23 @@ def _recording(patch: Patch, inquiry: Inquiry) -> None:
                 channels,
                 own,
             )
+
+
+def stopped_meters(patch: Patch) -> dict[int, float]:
+    """For each meter that records next to nothing: the probability that its customer's power comes and goes all the same."""
+    found, fit, demand = {}, patch.fit, patch.model.demand
+    for k in patch.own_devices()[demand.is_idle[patch.own_devices()]].tolist():
+        direction, log_odds = patch.by_power[k].real, scipy.special.logit(beliefs.STOPPED)
+        for band in range(1, fit.trusted + 1):
+            scores = direction @ fit.weighted[:, fit.columns[band]]
+            information = direction @ fit.noise.weights[band] @ direction
+            without = max(1 - patch.kw_variance[k, band] * information, 1e-9)  # undoes what was learned of it
+            variance = demand.usual[k, band] / 4  # of a customer half as large as the script says
+            gain = 1 + variance * information / without
+            log_odds += (variance * (scores @ scores) / without**2 / gain - len(scores) * np.log(gain)) / 2
+        # A voltage meter that has grown noisy would look the same.
+        found[k] = scipy.special.expit(log_odds) * beliefs.STOPPED / (beliefs.STOPPED + beliefs.WRONG_GAIN)
+    return found
 
 
 def _labels(patch: Patch, inquiry: Inquiry) -> None:

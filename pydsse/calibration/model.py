@@ -13,7 +13,7 @@ from pydsse.calibration.impedances import Impedances
 from pydsse.calibration.linearisation import Linearisation, at_constant_power, scaled, solved
 from pydsse.calibration.parameters import Parameters
 from pydsse.calibration.patches import Patches, Tree
-from pydsse.calibration.questions import Answer, Key
+from pydsse.calibration.questions import Answer, Key, Outcome
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels, parse_channels
 
@@ -44,6 +44,7 @@ class Model:
         self.channel_bus = feeder.buses.of_node[self.channels.node]
         self.is_voltage = self.channels.of("v")
         self.answers: dict[Key, Answer] = {}
+        self.stopped: dict[int, float] = {}  # by device, the probability that its meter is
 
         # A meter is a place: all the channels of one customer, or of one conductor.
         places = [*(name.partition(":")[2] for name in self.channels.names), *feeder.devices]
@@ -61,6 +62,9 @@ class Model:
             np.zeros(len(self.channels), int),
             np.zeros(len(feeder.devices), int),
         )
+        self.spikes = np.zeros(
+            history.kw.shape, bool
+        )  # a mask of the kW that the network's meters contradict
         self.size = _sizes(self.channels, history.values)
 
         self.generation = find_generation(feeder, history, history.kw)
@@ -78,6 +82,16 @@ class Model:
         self.common = np.zeros(2)  # of Demand.power
         reported = history.reported[self.controls] - feeder.state[self.controls, None]
         self.shared[self.of_controls] = np.where(np.abs(reported) < 0.25, reported, 0)
+
+    def accept(self, outcome: Outcome) -> bool:
+        """Returns whether that changes an answer or a date."""
+        self.answers |= outcome.answers
+        if outcome.dated:
+            question, since = outcome.dated
+            if question.key.topic in ("recorded", "reversed", "clock"):
+                self.device_since[question.devices] = since
+            self.channel_since[question.channels] = np.maximum(self.channel_since[question.channels], since)
+        return outcome.changed or outcome.dated is not None
 
     def adopted(self, topic: str) -> dict[int, float]:
         return {
@@ -118,7 +132,7 @@ class Model:
         found = []
         for values, factor, meter, since in (
             (history.values, of_channels, self.channel_meter, self.channel_since),
-            (history.kw, of_devices, self.device_meter, self.device_since),
+            (np.where(self.spikes, np.nan, history.kw), of_devices, self.device_meter, self.device_since),
             (history.kvar, of_devices, self.device_meter, self.device_since),
         ):
             values = values * factor[:, None]

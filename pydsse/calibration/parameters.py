@@ -20,6 +20,7 @@ _SPREADS = {
     "swing": assumed.OWN_SPREAD,
 }
 _KINDS = list(_SPREADS)
+_ASYMMETRY = _KINDS.index("asymmetry")
 _CENTRED = 3  # the first kinds, whose mean is learned too
 _LOGARITHMS = 4  # likewise, those that are logarithms of factors
 
@@ -102,6 +103,9 @@ class Parameters:
         known = np.bincount(kind, 1 - self.variance[fitted] / variance, len(_KINDS))
         squares = np.bincount(kind, self._weight[fitted] * off**2, len(_KINDS))
         self._square = (squares + assumed.PRIOR_WEIGHT * self._assumed) / (known + assumed.PRIOR_WEIGHT)
+        self._square[_ASYMMETRY] = min(
+            self._square[_ASYMMETRY], self._assumed[_ASYMMETRY]
+        )  # geometry bounds it
         degrees = beliefs.TAIL_DEGREES
         weight = (degrees + 1) / (degrees + (off**2 + self.variance[fitted]) / self._square[kind])
         self._weight[fitted] = np.where(fitted < self.first_device, weight, 1)

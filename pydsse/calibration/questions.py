@@ -10,6 +10,9 @@ from pydsse.calibration import bands, beliefs
 from pydsse.calibration.regression import Evidence, Regression, Terms, damped
 
 NO_EFFECT = 0
+_LEAST_DISPERSION = (
+    0.01  # a change swells the variances that were learned, but hardly by more than this undoes
+)
 _STRETCHES = 14  # of the history, whose evidence is compared to see how far it can be trusted
 
 
@@ -106,6 +109,8 @@ class Inquiry:
         """An error of one of some `sizes`, each the logarithm of a factor."""
         values, log_prior = np.append(0, sizes), np.append(0, np.log(odds))
         effects, amounts = np.full(len(values), effect), values - self.present(key)
+        if not is_linear:  # no factor takes away more than the whole
+            amounts = np.maximum(amounts, -1)
         self._questions.append(
             Question(
                 key, values, effects, amounts, log_prior, channels, devices, True, least_change, is_linear
@@ -117,7 +122,7 @@ class Inquiry:
         if not questions:
             return outcome
         evidence = Evidence(fit, Terms.joined(self._terms), len(self._terms))
-        scale = _dispersion(evidence.block_score, evidence.block_information)
+        scale = np.maximum(_dispersion(evidence.block_score, evidence.block_information), 1)
         first = np.cumsum([0, *(len(each.values) for each in questions)])
         values, effects, amounts, log_prior = (
             np.concatenate([getattr(each, name) for each in questions])
@@ -169,8 +174,11 @@ class Inquiry:
             answer(k, fits, True)
             fits, odds = weighed()
             rivals = np.flatnonzero((gains > 0) & (odds < 0) & (present == 0) & (np.arange(len(odds)) != k))
-            if len(rivals):
-                key, share = questions[k].key, scipy.special.softmax(gains[[k, *rivals]])[0]
+            if len(rivals):  # vast odds are inexact, so they are compared as under Student's t
+                key, share = (
+                    questions[k].key,
+                    scipy.special.softmax(_STRETCHES * np.log1p(gains[[k, *rivals]] / _STRETCHES))[0],
+                )
                 rival = questions[rivals[gains[rivals].argmax()]].key
                 outcome.answers[key] = replace(outcome.answers[key], share=share, rival=rival)
             close(questions[k])
@@ -187,19 +195,20 @@ class Inquiry:
         late = score.sum(axis=1, keepdims=True) - early
         late_weight = np.cumsum(information[:, ::-1], axis=1)[:, -2::-1]
         change, variance = late / late_weight - early / early_weight, 1 / late_weight + 1 / early_weight
-        cut = 1 + (change**2 / variance)[:, 1:-1].argmax(axis=1, keepdims=True)
+        cut = (change**2 / variance).argmax(axis=1, keepdims=True)
         before, change, variance = (
             np.take_along_axis(each, cut, axis=1) for each in (early / early_weight, change, variance)
         )
-        amount = before + change * (np.arange(blocks) > cut)
-        change, variance = (
-            np.abs(change[:, 0]),
-            variance[:, 0] * _dispersion(score - amount * information, information),
-        )
-        log_odds = (
-            change**2 / variance / 2 + np.log(beliefs.CHANGED / blocks) - np.log1p(change**2 / variance) / 2
-        )
-        log_odds[self._dated] = -np.inf
+        is_late = np.arange(blocks) > cut
+        misfit = score - (before + change * is_late) * information
+        change = np.abs(change[:, 0])
+        squares = change**2 / variance[:, 0] / (_dispersion(misfit, information) + _LEAST_DISPERSION)
+        log_prior = np.log(beliefs.CHANGED / blocks) - np.log1p(squares) / 2
+        # A few blocks cannot show how much blocks differ anyway. So Student's t must agree, with as many degrees as count.
+        sides = (information * is_late, information * ~is_late)
+        degrees = np.minimum(*(each.sum(axis=1) ** 2 / (each**2).sum(axis=1) for each in sides))
+        is_sure = degrees / 2 * np.log1p(squares / degrees) + log_prior > 0
+        log_odds = np.where(is_sure & ~np.array(self._dated), squares / 2 + log_prior, -np.inf)
         found = None
         to_beat = max(to_beat, 0)
         for question in self._questions:
@@ -210,13 +219,13 @@ class Inquiry:
 
 
 def _dispersion(score: np.ndarray, information: np.ndarray) -> np.ndarray:
-    """By effect: how much more its amount differs between stretches of time than the model expects, and at least 1."""
+    """By effect: how much more its amount differs between stretches of time than the model expects."""
     edges = np.unique(np.linspace(0, score.shape[1], _STRETCHES, endpoint=False).astype(int))
     score, information = (np.add.reduceat(each, edges, axis=1) for each in (score, information))
     information = np.maximum(information, 0)
     information = information + 1e-3 * information.mean(axis=1, keepdims=True) + 1e-12
     amount = score.sum(axis=1, keepdims=True) / information.sum(axis=1, keepdims=True)
-    return np.maximum(((score - amount * information) ** 2 / information).sum(axis=1) / (len(edges) - 1), 1)
+    return ((score - amount * information) ** 2 / information).sum(axis=1) / (len(edges) - 1)
 
 
 def _answer(question: Question, fits: np.ndarray, present: float, changes: bool) -> tuple[int, Answer]:

@@ -5,19 +5,17 @@ are the directions of all that is unknown in each interval. For effects dₖ·s�
 elementwise product of DᵀΣ⁻¹D and S·Sᵀ, summed over the bands.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 
-from pydsse.calibration import bands, beliefs
+from pydsse.calibration import bands
 from pydsse.estimator.assumptions import PRIOR_WEIGHT
 
 _QUADRATURE_SHARE = 0.01  # of a complex direction's square, below which its smaller part is left out
-_MEDIAN_DEVIATION = 0.6745  # of a standard normal
-_GAP_CELLS = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -121,74 +119,27 @@ def inverse(matrix: np.ndarray) -> np.ndarray:
     return upper + np.triu(upper, 1).T
 
 
-def completed(
-    residual: np.ndarray, noise: Noise, directions: np.ndarray, variance: np.ndarray, unknown: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Residuals with what the other meters imply in place of gaps and outliers, and a mask of the true readings.
-
-    The effect of some further `directions` is taken out in the intervals where each is `unknown`.
-    """
-    meters, intervals = residual.shape
-    share = bands.sizes(intervals)[1:] / intervals
-    weight = inverse(np.tensordot(share, noise.covariances[1:], 1))
-    felt = variance * ((directions @ weight) * directions).sum(axis=1) > 1
-    directions = np.vstack([np.eye(meters), directions[felt]])
-    precision = np.append(np.zeros(meters), 1 / variance[felt])
-
-    def filled(present: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        mean = np.where(present, residual, 0).sum(axis=1) / np.maximum(present.sum(axis=1), 1)
-        deviation = np.where(present, residual - mean[:, None], 0)
-        free = np.vstack([~present, unknown[felt]])
-        return mean[:, None], _without(deviation, weight, directions, precision, free)
-
-    present = ~np.isnan(residual)
-    mean, deviation = filled(present)
-    # What lasts for a whole block is no outlier: it may be the change that we look for.
-    blocks = (weight @ deviation).reshape(meters, -1, bands.BLOCK)
-    surprise = np.abs(blocks - np.median(blocks, axis=2, keepdims=True)).reshape(meters, intervals)
-    middle = intervals - 1 - present.sum(axis=1, keepdims=True) // 2
-    usual = np.take_along_axis(np.sort(surprise * present, axis=1), middle, axis=1) / _MEDIAN_DEVIATION
-    outlying = present & (surprise > beliefs.OUTLIER * np.maximum(usual, np.sqrt(np.diag(weight))[:, None]))
-    if outlying.any():
-        present &= ~outlying
-        mean, deviation = filled(present)
-    return mean + deviation, present
-
-
-def _without(
-    values: np.ndarray, weight: np.ndarray, directions: np.ndarray, precision: np.ndarray, free: np.ndarray
-) -> np.ndarray:
-    """Each column of values, less its posterior mean along the directions that are free in it."""
-    weighted = directions @ weight
-    normal = weighted @ directions.T + np.diag(precision)
-    counts, values = free.sum(axis=0), values.copy()
-    for count in np.unique(counts[counts > 0]).tolist():
-        alike = np.flatnonzero(counts == count)
-        for columns in np.array_split(alike, 1 + len(alike) * count * len(values) // _GAP_CELLS):
-            rows = np.nonzero(free[:, columns].T)[1].reshape(len(columns), count)
-            score = weighted[rows] @ values[:, columns].T[..., None]
-            amount = np.linalg.solve(normal[rows[:, :, None], rows[:, None, :]], score)
-            values[:, columns] -= (amount.transpose(0, 2, 1) @ directions[rows])[:, 0].T
-    return values
-
-
 class Regression:
     """The posterior of some parameters, given the residuals (meters, intervals) at their present values.
 
-    Whatever follows one of the `ignored` series is left out: it is `unused`.
+    Whatever follows one of the `ignored` series is left out: it is `unused`. So are the bands after the `trusted` one.
+    `heard` is that of Gaps.
     """
 
     def __init__(
         self,
         residual: np.ndarray,
-        present: np.ndarray,
+        heard: Callable[[np.ndarray], np.ndarray],
         noise: Noise,
         terms: Terms,
         count: int,
         ignored: np.ndarray,
+        trusted: int,
     ) -> None:
         self.noise, self.columns = noise, bands.slices(residual.shape[1])
-        self._present, parts = present.astype(np.float32), bands.split(ignored)
+        self.trusted = trusted
+        self.heard = heard
+        parts = bands.split(ignored)
         bases = [np.linalg.qr(parts[:, band].T)[0] for band in self.columns[1:]]
         self._ignored = scipy.linalg.block_diag(np.zeros((1, 0)), *bases)
         parts = bands.split(residual)
@@ -200,13 +151,14 @@ class Regression:
         self.step, self.covariance, self.weighted = np.zeros(0), np.zeros((0, 0)), self._residual
 
     def in_bands(self, terms: Terms) -> Terms:
-        """With each series split, and silent while the meters that would show it are."""
-        shown = (terms.direction**2 * np.diag(self.noise.weights[-1])).astype(np.float32)
-        heard = shown / (shown.sum(axis=1, keepdims=True) + 1e-30) @ self._present
+        """With each series split. While the meters that would show it are silent, it is filled as their gaps are."""
+        heard = self.heard(terms.direction)
         mean = np.einsum("kt,kt->k", terms.series, heard) / (heard.sum(axis=1, dtype=float) + 1e-30)
-        parts = bands.split((terms.series - mean[:, None]) * heard)
+        deviation = (terms.series - mean[:, None]) * heard
+        parts = bands.split(deviation + (1 - heard) * bands.block_means(deviation))
         parts -= parts @ self._ignored @ self._ignored.T
         parts[:, 0] = mean
+        parts[:, self.columns[self.trusted].stop :] = 0
         return Terms(terms.owner, terms.direction, parts)
 
     def solve(self, off_centre: np.ndarray, variance: np.ndarray) -> None:

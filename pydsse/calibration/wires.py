@@ -12,6 +12,7 @@ import scipy.special
 from pydsse.calibration import beliefs
 from pydsse.calibration.finding import Finding, counted
 from pydsse.calibration.model import Model
+from pydsse.grid.feeder import Feeder
 from pydsse.opendss import corrections
 
 _WORTH_AN_EDIT = 0.01  # of an impedance
@@ -43,7 +44,7 @@ def wrong_groups(model: Model) -> tuple[np.ndarray, np.ndarray]:
     return group, probability
 
 
-def impedance_findings(model: Model) -> Iterator[Finding]:
+def impedance_findings(model: Model, scripted: Feeder) -> Iterator[Finding]:
     """Also returns to the script's figures what is not to be corrected."""
     parameters, impedances, feeder, tree = model.parameters, model.impedances, model.feeder, model.tree
     group, probability = wrong_groups(model)
@@ -54,7 +55,7 @@ def impedance_findings(model: Model) -> Iterator[Finding]:
     factors = np.exp(np.column_stack([values[wires], values[wires] + values[count + wires]]))
     is_uneven = np.isin(wires, impedances.wire[(values != 0) & (impedances.part == "asymmetry")])
     matrices = [each if uneven else None for each, uneven in zip(after, is_uneven, strict=True)]
-    commands = corrections.impedances(feeder, impedances.element[wires], factors, matrices)
+    commands = corrections.impedances(scripted, impedances.element[wires], factors, matrices)
 
     spread = np.sqrt(parameters.variance[: parameters.first_device])
     sure = np.where(np.abs(values) >= _WORTH_A_ROW, scipy.special.ndtr(np.abs(values) / spread), 0)

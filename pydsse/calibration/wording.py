@@ -12,6 +12,10 @@ from pydsse.calibration.questions import Answer, Key
 from pydsse.opendss import corrections
 
 _NONE = np.zeros(0, int)
+_INSPECT = (
+    "It is a reason to inspect the meter and its wiring, and no more: "
+    "a faulty meter, a wrong multiplier or a load that the map lacks would look the same."
+)
 
 
 class Wording:
@@ -42,6 +46,7 @@ class Wording:
                     unknown, found=CANNOT_TELL, probability=answer.doubted, note=note, commands=(), effect=0
                 )
         yield from self._generation()
+        yield from self._stopped()
 
     def _name(self, key: Key) -> str:
         model, feeder = self._model, self._feeder
@@ -169,13 +174,22 @@ class Wording:
                 meter, ("meter", "gain 1", f"gain {share:.2g}"), answer, f"{note} Check its multiplier."
             )
         daily = 24 * np.nanmean(self._model.history.kw[index]) * (1 / share - 1)
-        note += (
-            f" That is about {daily:.0f} kWh a day. It is a reason to inspect the meter and its wiring, and no more: "
-            "a faulty meter, a wrong multiplier or a load that the map lacks would look the same."
-        )
+        note += f" That is about {abs(daily):.0f} kWh a day. {_INSPECT}"
         return self._of_meter(
             meter, ("under-recording", "100% recorded", f"{share:.0%} recorded"), answer, note
         )
+
+    def _stopped(self) -> Iterator[Finding]:
+        model = self._model
+        for k, probability in model.stopped.items():
+            if probability >= beliefs.WORTH_LISTING:
+                note = f"Its meter records next to nothing, yet the voltages around it move as if power were drawn there. {_INSPECT}"
+                texts = "under-recording", self._feeder.devices[k], "100% recorded", "0% recorded"
+                bus, kw = (
+                    self._feeder.buses.names[model.tree.device_bus[k]],
+                    self._feeder.nominal_power[k].real,
+                )
+                yield Finding(*texts, probability, note, bus, 1, kw * model.own_drop[k])
 
     def _generation(self) -> Iterator[Finding]:
         generation, feeder = self._model.generation, self._feeder

@@ -65,16 +65,26 @@ def regulator_settings(regulator: Regulator) -> str:
     return f'edit "{regulator.name}" vreg={regulator.vreg:g} r={regulator.r:g} x={regulator.x:g}'
 
 
-def bank_status(feeder: Feeder, control: int, closed: int) -> list[str]:
+def bank_status(bank: Element, feeder: Feeder, closed: int) -> list[str]:
     """Closes so many of a bank's steps. With none, it is out of service."""
-    index = int(feeder.control_table.element[control])
-    bank = feeder.elements[index]
     if not closed:
-        return edits.removing(feeder, index)
-    return [
-        f'close "{bank.name}" 1',
-        f'edit "{bank.name}" states={[int(k < closed) for k in range(bank.steps)]}',
-    ]
+        return edits.removing(feeder, feeder.elements.index(bank.name))
+    states = [int(k < closed) for k in range(bank.steps)]
+    return [f'close "{bank.name}" 1', f'edit "{bank.name}" states={states}']
+
+
+def blown_fuses(bank: Element, conductors: Iterable[int]) -> list[str]:
+    """The conductors count from 0."""
+    return [f'open "{bank.name}" 1 {k + 1}' for k in conductors]
+
+
+def switch_status(feeder: Feeder, element: int, closed: bool) -> list[str]:
+    """Its controls are taken out first, since they would put it back."""
+    name = feeder.elements.names[element]
+    commands = [f'disable "{each.name}"' for each in feeder.switchgear if each.element == element]
+    if closed:
+        return [*commands, f'enable "{name}"', f'close "{name}" 1', f'close "{name}" 2']
+    return [*commands, f'open "{name}" 1']
 
 
 def write_scripts(feeder: Feeder, corrections: Iterable[tuple[str, Sequence[str]]], folder: Path) -> Path:
