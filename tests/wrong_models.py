@@ -41,7 +41,9 @@ def suburb():
             "kvas=[25 25 25] %rs=[0.6 1.2 1.2] xhl=2 xht=2 xlt=1.4 %noloadloss=0.2 %imag=0.5"
         )
         for home in (f"{k}{letter}" for letter in "abc"):
-            lines.append(f"new line.s{home} bus1=x{k}.1.2 bus2=h{home}.1.2 linecode=triplex length=0.02 units=km")
+            lines.append(
+                f"new line.s{home} bus1=x{k}.1.2 bus2=h{home}.1.2 linecode=triplex length=0.02 units=km"
+            )
             lines.append(f"new load.h{home} bus1=h{home}.1.2 phases=1 kv=0.24 kw=4 pf=0.95")
     for pole in (1, 3, 5):
         for phase in (1, 2, 3):
@@ -61,7 +63,9 @@ def village():
         "xmatrix=[0.78|0.7 0.78|0.7 0.7 0.78|0.7 0.7 0.7 0.78] cmatrix=[0|0 0|0 0 0|0 0 0 0]",
     ]
     for k, (name, start) in enumerate((("head", "sub"), ("m1", "b0"), ("m2", "b1"))):
-        lines.append(f"new line.{name} bus1={start}.1.2.3.4 bus2=b{k}.1.2.3.4 linecode=cable length=0.15 units=km")
+        lines.append(
+            f"new line.{name} bus1={start}.1.2.3.4 bus2=b{k}.1.2.3.4 linecode=cable length=0.15 units=km"
+        )
         for home in range(6):
             lines.append(f"new load.h{k}{home} bus1=b{k}.{home % 3 + 1}.4 phases=1 kv=0.23 kw=3 pf=0.95")
     return [*lines, "set voltagebases=[11 0.4]", "calcvoltagebases"]
@@ -99,7 +103,9 @@ def readings(script, edits=(), later=None, solar=None, kvar=False, days=7, seed=
     habits = 0.3 * (wander(rng, steps, 12, len(loads)) + wander(rng, steps, 1, len(loads)))
     kw = sizes * (0.6 + 0.2 * np.sin((hour[:, None] - 12) * np.pi / 12)) * np.exp(habits)
     reactive = kw * rng.uniform(0.25, 0.4, len(loads)) * (1 + 0.15 * wander(rng, steps, 6, len(loads)))
-    sun = np.maximum(np.sin((hour - 6) * np.pi / 13), 0) * (0.8 + 0.2 * np.tanh(wander(rng, steps, 2, 1)[:, 0]))
+    sun = np.maximum(np.sin((hour - 6) * np.pi / 13), 0) * (
+        0.8 + 0.2 * np.tanh(wander(rng, steps, 2, 1)[:, 0])
+    )
     for load, size in (solar or {}).items():
         kw[:, loads.index(load)] -= size * sun
     source, rows = dss.Vsources.PU() * (1 + 0.005 * wander(rng, steps, 12, 1)[:, 0]), []

@@ -38,7 +38,7 @@ def find_attachments(feeder: Feeder, tree: Tree, channels: Channels) -> list[Att
     for node in np.flatnonzero(feeder.phase_nodes & (feeder.phase <= 3)).tolist():
         nodes_at[bus_of[node]].append(node)
     metered = {name.partition(":")[2]: k for k, name in enumerate(channels.names)}
-    at_terminals = np.flatnonzero(~channels.of("v"))
+    at_terminals = np.flatnonzero(np.isin(channels.place, ("terminal", "element")))
     fixed = {
         *feeder.terminals.element[[channels.terminal_rows(k)[0] for k in at_terminals.tolist()]].tolist()
     }

@@ -35,6 +35,7 @@ REACTANCE_SPREAD = 0.15  # against the resistance
 ASYMMETRY_SPREAD = 0.1  # of a conductor's own impedance
 SLOPE_SPREAD = 0.15  # of kvar for each further kW
 KIND_SPREAD = 0.15  # of the impedances of one kind together
+IMPEDANCE_TOLERANCE = 0.03  # within which the script is right: a conductor's temperature alone does more
 TAIL_DEGREES = 4.0  # of Student's t
 
 NOISE_SHARE = 0.1  # of a meter's declared sigma, until its noise is learned

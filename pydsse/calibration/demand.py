@@ -9,6 +9,7 @@ from pydsse.estimator.prior import kinds_of, nominal_size
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.quantities import QUANTITY
 
+_UNUSUAL = 3.0  # times the mean deviation
 _IDLE = 0.02  # of the power that the script and the other meters lead us to expect
 
 
@@ -87,6 +88,11 @@ class Demand:
         """(2, intervals), as amounts of the last factor."""
         slope = self.follows @ self._kw - self.follows @ self._mean
         return np.array([slope, self._bend.sum(axis=0)]) / max(self.follows @ self._mean, 1e-9)
+
+    def is_unusual(self, devices: np.ndarray) -> np.ndarray:
+        """(devices, intervals): a mask of the kW that stand out from their neighbours in time."""
+        change = np.abs(self._kw[devices] - bands.block_means(self._kw[devices]))
+        return change > _UNUSUAL * change.mean(axis=1, keepdims=True)
 
     def variances(self) -> tuple[np.ndarray, np.ndarray]:
         """Assumed of the errors in P and then in Q, as (2 · devices, bands); and by device, that of a gap's guess."""

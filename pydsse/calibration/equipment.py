@@ -211,9 +211,9 @@ def regulators(model: Model, flow: Linearisation) -> Iterator[Finding]:
         missed = beyond[0, len(_SET_POINTS) // 2] * step
         note = f"With the script's settings its relay would be up to {missed * setting.vreg:.1f} V outside its band"
         found, commands = _settings(real), [corrections.regulator_settings(real)]
-        if beyond[best].min() > 3 * doubt:
+        if beyond[best].min() > 3 * doubt or np.ptp(np.quantile(tap, _USUAL)) < step / 2:
             found, commands = "not regulating", []
-            note += ", and no other setting keeps it inside. It may be stuck, or run by hand."
+            note += ", and its tap does not move as any other setting would have it. It may be stuck, or run by hand."
         else:
             note += ", and with these it stays inside."
         far = model.tree.far[setting.element]

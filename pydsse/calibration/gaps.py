@@ -6,6 +6,7 @@ from pydsse.calibration import bands, beliefs
 from pydsse.calibration.regression import Noise, inverse
 
 _MEDIAN_DEVIATION = 0.6745  # of a standard normal
+_MOST_OUTLIERS = 0.2  # of a block
 _GAP_CELLS = 2_000_000
 
 
@@ -69,13 +70,14 @@ class Gaps:
         )
 
     def _outlying(self, values: np.ndarray, known: np.ndarray) -> np.ndarray:
-        """By direction. What lasts for a whole block is no outlier: it may be the change that we look for."""
+        """By direction. What lasts is no outlier: it may be the change that we look for."""
         blocks = (self._weighted @ values).reshape(len(known), -1, bands.BLOCK)
         centre = np.sort(blocks, axis=2)[:, :, bands.BLOCK // 2, None]
         surprise = np.abs(blocks - centre).reshape(known.shape) * known
         middle = known.shape[1] - 1 - known.sum(axis=1, keepdims=True) // 2
         usual = np.take_along_axis(np.sort(surprise, axis=1), middle, axis=1) / _MEDIAN_DEVIATION
-        return surprise > beliefs.OUTLIER * np.maximum(usual, np.sqrt(self._information)[:, None])
+        outlying = surprise > beliefs.OUTLIER * np.maximum(usual, np.sqrt(self._information)[:, None])
+        return outlying & (bands.block_means(outlying) <= _MOST_OUTLIERS)
 
 
 def _without(

@@ -57,9 +57,9 @@ class History:
         values[table.columns] = table.values.T
         values[_absurd(channels, values)] = np.nan
 
-        of_network = channels.of("v") | (
-            channels.of("p", "q", "i") & np.isin(channels.place, ("terminal", "element"))
-        )
+        at_source = (channels.place == "node") & np.isin(channels.index, channels.feeder.source_nodes)
+        is_flow = at_source | np.isin(channels.place, ("terminal", "element"))
+        of_network = channels.of("v") | (channels.of("p", "q", "i") & is_flow)
         of_network &= (~np.isnan(values)).sum(axis=1) >= BLOCK
         if len(np.unique(channels.feeder.buses.of_node[channels.node[of_network & channels.of("v")]])) < 2:
             raise InputError(

@@ -32,10 +32,12 @@ def at_constant_power(feeder: Feeder) -> Feeder:
     return replace(feeder, branches=replace(branches, law=0 * branches.law, laws=np.array([CONSTANT_POWER])))
 
 
-def solved(feeder: Feeder, power: np.ndarray, source: np.ndarray, state: np.ndarray) -> Snapshots:
+def solved(channels: Channels, power: np.ndarray, source: np.ndarray, state: np.ndarray) -> Snapshots:
     """From (steps, devices), (steps,) and (steps, controls). A step with no solution has NaN voltages."""
-    found = Solver.of(feeder).solve(power, source, state, _TOLERANCE)
-    return Snapshots(found.voltages, np.zeros((len(power), 0)), power, power, state, source)
+    with_currents = bool((channels.of("p", "q") & (channels.place == "node")).any())
+    found = Solver.of(channels.feeder).solve(power, source, state, _TOLERANCE, with_currents)
+    currents = found.currents if with_currents else np.zeros((len(power), 0))
+    return Snapshots(found.voltages, currents, power, power, state, source)
 
 
 def scaled(channels: Channels, values: np.ndarray, size: np.ndarray) -> np.ndarray:
@@ -76,7 +78,9 @@ class Linearisation:
         power = steps.power[good].mean(axis=0)
         moved, amounts = self._nudged(power, steps.source.mean(), state, controls, factors)
         self.mean = np.append(moved.voltages[0], 0)
-        self._currents = _at(feeder.terminals.current, state, feeder.state)
+        # Into each terminal, and then out of the network at each node
+        into, out = (_at(each, state, feeder.state) for each in (feeder.terminals.current, feeder.network))
+        self._currents = scipy.sparse.vstack([into, -out], format="csr")
         self._readings = self._by_voltage()
         self._factorise(power, state)
 
@@ -101,7 +105,7 @@ class Linearisation:
         sources[1] += amounts[0]
         states[2 + np.arange(len(controls)), controls] += amounts[1 : 1 + len(controls)]
         powers[2 + len(controls) :] += factors * amounts[1 + len(controls) :, None]
-        return solved(self.feeder, powers, sources, states), amounts
+        return solved(self.channels, powers, sources, states), amounts
 
     def _by_voltage(self) -> scipy.sparse.csr_matrix:
         """C, in  δreading = Re(C · δV)."""
@@ -115,6 +119,9 @@ class Linearisation:
         for k in np.flatnonzero(~channels.of("v")).tolist():
             at = channels.terminal_rows(k)
             node = self.feeder.terminals.node[at]
+            if channels.place[k] == "node":
+                node = channels.index[k : k + 1]
+                at = len(self.feeder.terminals.node) + node
             if channels.quantity[k] == "i":
                 by_current[k, at] = np.exp(-1j * np.angle(amps[at])) / self.size[k]
                 continue

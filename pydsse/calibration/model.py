@@ -166,9 +166,8 @@ class Model:
         self.in_flow[self.of_factors] = bands.block_means(self.shared[self.of_factors])
         power = demand.power(self.in_flow[self.of_factors], parameters.of_devices, self.common).T
 
-        feeder = at_constant_power(self.corrected())
-        steps = solved(feeder, power, 1 + self.shared[0], states)
-        channels = parse_channels(feeder, self.names())
+        channels = parse_channels(at_constant_power(self.corrected()), self.names())
+        steps = solved(channels, power, 1 + self.shared[0], states)
         found = Linearisation(channels, self.size, steps, self.controls, demand.by_factors)
         return found, scaled(channels, values, self.size) - found.modelled + found.by_shared.T @ self.in_flow
 

@@ -122,7 +122,7 @@ class Inquiry:
         if not questions:
             return outcome
         evidence = Evidence(fit, Terms.joined(self._terms), len(self._terms))
-        scale = np.maximum(_dispersion(evidence.block_score, evidence.block_information), 1)
+        scale = np.maximum(_dispersion(*evidence.by_block), 1)
         first = np.cumsum([0, *(len(each.values) for each in questions)])
         values, effects, amounts, log_prior = (
             np.concatenate([getattr(each, name) for each in questions])
@@ -189,7 +189,7 @@ class Inquiry:
 
     def _date(self, evidence: Evidence, to_beat: float) -> tuple[Question, int] | None:
         """The likeliest change of an effect's amount during the history, if that is the best explanation of all."""
-        score, information = evidence.block_score, np.maximum(evidence.block_information, 0) + 1e-12
+        score, information = evidence.by_whole_block[0], np.maximum(evidence.by_whole_block[1], 0) + 1e-12
         blocks = score.shape[1]
         early, early_weight = np.cumsum(score, axis=1)[:, :-1], np.cumsum(information, axis=1)[:, :-1]
         late = score.sum(axis=1, keepdims=True) - early

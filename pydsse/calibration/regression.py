@@ -196,29 +196,29 @@ class Evidence:
         self._shared = (fit.summing @ (self._summing @ shared).T).T
         self._absorbed = self._shared @ fit.covariance
 
-        # A block's own mean is taken whole, so that a steady effect too has evidence in each.
         blocks = (series.shape[1] - 1) // bands.BLOCK
         scores = direction @ fit.weighted
-        whole = series[:, 1:].copy()
-        whole[:, :blocks] += series[:, :1] * bands.BLOCK**0.5
-        by_block = np.einsum("kcb,kcb->kb", *(x.reshape(len(x), -1, blocks) for x in (scores[:, 1:], whole)))
-        self.block_score = self._summing @ by_block
-        self.score = self._summing @ np.einsum("kt,kt->k", scores, series)
-
         first, second = scipy.sparse.triu(self._summing.T @ self._summing).nonzero()
         overlap = np.array([np.einsum("km,km->k", seen[first], direction[second]) for seen in self._seen])
         overlap *= np.where(first == second, 1, 2)
-        alone = overlap[0] * series[first, 0] * series[second, 0]
-        by_block = np.zeros((len(first), blocks))
-        for k, band in list(enumerate(fit.columns))[1:]:
-            part = whole[:, band.start - 1 : band.stop - 1].reshape(len(whole), -1, blocks)
-            by_block += overlap[k, :, None] * np.einsum("kcb,kcb->kb", part[first], part[second])
-        alone += (
-            by_block.sum(axis=1) - overlap[1] * series[first, 0] * series[second, 0] * blocks * bands.BLOCK
-        )
-        self.block_information = self._summing[:, first] @ by_block
+
+        def by_block(band: int, part: np.ndarray) -> np.ndarray:
+            """(2, effects, blocks): the score and the information, from one band of the series."""
+            part = part.reshape(len(part), -1, blocks)
+            score = np.einsum("kcb,kcb->kb", scores[:, fit.columns[band]].reshape(part.shape), part)
+            information = overlap[band, :, None] * np.einsum("kcb,kcb->kb", part[first], part[second])
+            return np.array([self._summing @ score, self._summing[:, first] @ information])
+
+        slow = series[:, fit.columns[1]]
+        fast = sum(by_block(band, series[:, fit.columns[band]]) for band in range(2, bands.COUNT))
+        self.by_block = fast + by_block(1, slow)
+        # With each block's own mean taken whole, a steady effect too shows when it began.
+        self.by_whole_block = fast + by_block(1, slow + series[:, :1] * bands.BLOCK**0.5)
+
+        self.score = self._summing @ np.einsum("kt,kt->k", scores, series)
+        of_mean = self._summing[:, first] @ (overlap[0] * series[first, 0] * series[second, 0])
         absorbed = np.einsum("kp,kp->k", self._absorbed, self._shared)
-        self.information = np.maximum(self._summing[:, first] @ alone - absorbed, 0)
+        self.information = np.maximum(of_mean + self.by_block[1].sum(axis=1) - absorbed, 0)
 
     def adopt(self, effect: int, amount: float) -> None:
         """Changes the scores to what they are once the model has that amount of one effect."""

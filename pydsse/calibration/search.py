@@ -121,7 +121,7 @@ class Search:
 
         gaps = Gaps(self.residual[channels], noise, by_power.real, self._gap_variance, model.demand.gaps)
         is_own = model.patches.at_bus[model.tree.device_bus] == number
-        model.spikes[is_own] |= gaps.spikes[is_own]
+        model.spikes[is_own] |= gaps.spikes[is_own] & model.demand.is_unusual(is_own)
 
         # Errors in other patches would mostly follow the day's course, as all customers do. So that is no evidence here.
         ignored = model.demand.courses if len(model.patches.channels) > 2 else model.demand.courses[:0]

@@ -147,7 +147,7 @@ def _misfit(model: Model, flow: Linearisation, feeder: Feeder, rows: slice) -> n
     steps, table = flow.steps[rows], feeder.control_table
     state = np.tile(np.where(table.kind == "switch", feeder.state, model.feeder.state), (len(steps), 1))
     channels = parse_channels(at_constant_power(feeder), model.channels.names)
-    steps = solved(channels.feeder, steps.power, steps.source, state)
+    steps = solved(channels, steps.power, steps.source, state)
     linear = Linearisation(channels, model.size, steps, model.controls, model.demand.by_factors)
     residual = scaled(channels, model.readings()[0][:, rows], model.size) - linear.modelled
     residual -= _means(residual)

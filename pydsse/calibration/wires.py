@@ -16,12 +16,11 @@ from pydsse.grid.feeder import Feeder
 from pydsse.opendss import corrections
 
 _WORTH_AN_EDIT = 0.01  # of an impedance
-_WORTH_A_ROW = 0.05
 _ROUNDS = 20  # of expectation-maximisation, for the share of groups that the script has wrong
 
 
 def wrong_groups(model: Model) -> tuple[np.ndarray, np.ndarray]:
-    """Each impedance parameter's group, and by group the probability that the script's figures are not exact."""
+    """Each impedance parameter's group, and by group the probability that the script's figures are not as good as right."""
     parameters, impedances = model.parameters, model.impedances
     secondary = model.tree.secondary[model.tree.far[impedances.element[impedances.wire]]]
     group = np.unique(secondary, return_inverse=True)[1]
@@ -30,12 +29,12 @@ def wrong_groups(model: Model) -> tuple[np.ndarray, np.ndarray]:
         wires = np.flatnonzero(which < parameters.first_device)
         for number in np.unique(group[which[wires]]).tolist():  # Savage and Dickey's ratio
             rows = wires[group[which[wires]] == number]
-            values, (mean, variance), own = (
-                parameters.values[which[rows]],
-                parameters.prior(which[rows]),
-                covariance[rows][:, rows],
-            )
-            log_ratio[number] += values @ np.linalg.solve(own, values) / 2 + np.linalg.slogdet(own)[1] / 2
+            values, (mean, variance) = parameters.values[which[rows]], parameters.prior(which[rows])
+            posterior = covariance[rows][:, rows] + beliefs.IMPEDANCE_TOLERANCE**2 * np.eye(len(rows))
+            variance = variance + beliefs.IMPEDANCE_TOLERANCE**2
+            log_ratio[number] += (
+                values @ np.linalg.solve(posterior, values) + np.linalg.slogdet(posterior)[1]
+            ) / 2
             log_ratio[number] -= (mean**2 / variance + np.log(variance)).sum() / 2
     share = 0.5
     for _ in range(_ROUNDS):
@@ -57,8 +56,8 @@ def impedance_findings(model: Model, scripted: Feeder) -> Iterator[Finding]:
     matrices = [each if uneven else None for each, uneven in zip(after, is_uneven, strict=True)]
     commands = corrections.impedances(scripted, impedances.element[wires], factors, matrices)
 
-    spread = np.sqrt(parameters.variance[: parameters.first_device])
-    sure = np.where(np.abs(values) >= _WORTH_A_ROW, scipy.special.ndtr(np.abs(values) / spread), 0)
+    spread = np.sqrt(parameters.variance[: parameters.first_device] + beliefs.IMPEDANCE_TOLERANCE**2)
+    sure = scipy.special.ndtr((np.abs(values) - beliefs.IMPEDANCE_TOLERANCE) / spread)
     surest = np.zeros(count)
     np.maximum.at(surest, impedances.wire, sure * probability[group])
     customers, far = tree.counts(tree.device_bus), tree.far[impedances.element[wires]]
