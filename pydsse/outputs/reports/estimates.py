@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import pandas as pd
 
 from pydsse.estimator.interface import FAILED, NO_READINGS, POOR_FIT
-from pydsse.outputs import summary_text
+from pydsse.outputs import summary_tables, summary_text
 from pydsse.outputs.assets import assets
 from pydsse.outputs.reports import rankings
 from pydsse.outputs.reports.contents import (
@@ -68,7 +68,7 @@ def page(history: History, summary: Summary, meter_names: Mapping[str, str] | No
         summary_text.scope(summary),
         [fact for fact in summary_text.facts(summary) if fact.detail != summary["model_warning"]],
         sections,
-        summary_text.findings(summary),
+        summary_tables.findings(summary),
         _notices(summary),
         subjects,
         opening=_opening(summary, table, events, subjects[0]),
