@@ -188,7 +188,7 @@ class Means:
             source=prior.lasting.source,
             steady_share=error.steady_share,
             current=likeliest.modulus_variance[len(self._feeder.supply.pairs.ends) :]
-            + error.current_variance,
+            + self._wrong_phases(script, error, bias),
         )
         clock = prior.devices.shift(self._solved.table.time)
         shift = 0 if clock is None else clock[self._solved.found.converged].mean(axis=0)
@@ -199,6 +199,21 @@ class Means:
             lasting=lasting,
         )
         return prior, self._corrected(meters, bias, is_broken & is_last), error
+
+    def _wrong_phases(self, script: ScriptError, error: Discrepancy, bias: np.ndarray) -> np.ndarray:
+        """By gauge, the mean square of their error in its current, given what the largest meter of a phase's flow is off by.
+
+        A current shares that error as far as the same customers make up both.
+        """
+        channels, usual = self._problem.channels, script.current
+        meters = np.flatnonzero((channels.place == "terminal") & channels.of("p", "i") & (self._count > 0))
+        at_meters = usual[self._feeder.gauges.terminals][channels.index[meters]]
+        if not at_meters.any():
+            return error.current_variance
+        per_ampere = np.where(channels.of("p"), self._feeder.base_volts[channels.node] / 1000, 1)
+        seen = ((bias / per_ampere)[meters] ** 2)[at_meters > 0].sum() / at_meters.sum() * usual
+        shared = np.minimum(usual, at_meters.max()) / np.maximum(usual, at_meters.max())
+        return shared * seen + (1 - shared) * error.current_variance
 
     def _centre_source(self, point: Posterior, true_volts: np.ndarray) -> None:
         """Moves the source to where the script misses all nodes by least."""

@@ -163,7 +163,7 @@ class ScriptError:
             lasting.mean[self.position],
             variance[self.position] + common,
             self._accumulated(scale * self.angle),
-            both[0] * self.current,
+            min(both[0], 1) * self.current,
             steady_share,
         )
 
