@@ -106,7 +106,7 @@ def _estimated(entry: Entry, options: RunOptions) -> Outcome:
     if earlier and (not earlier.calibration or (model / FINDINGS).is_file()):
         return earlier
 
-    arguments = {
+    arguments: dict[str, Any] = {
         "feeder": subject,
         "readings": history or readings,
         "sensors": sensors,
