@@ -48,6 +48,7 @@ def test_the_tutorials_wrong_model(cli, opendss):
         assert f"| `{error.kind}` | `{error.loads if error.kind == 'transformer' else error.element}`" in text
     findings = pd.read_csv("calibrated/findings.csv").set_index(["kind", "element"])["found"]
     assert findings["phase", "transformer.beech"] == "3" and ("generation", "load.ash1") in findings
+    assert findings["capacitor", "capacitor.green"] == "off"
     after, before = (float(re.search(r"Hidden meters +([\d.]+)%", results[k][1])[1]) for k in (2, 4))
     assert after < 0.9 * before and "v:load.fir" in results[4][1]
     estimated = pd.read_parquet("village.parquet").pivot(index="time", columns="node", values="v")
