@@ -60,6 +60,7 @@ def nominal_prior(readings: Readings, live: bool = True) -> Prior:
             np.zeros((len(feeder.devices), 2)),
             0 if has_voltages else assumed.SOURCE_SPREAD**2,
             current=error.current_variance,
+            skew=error.angle_variance,
         ),
         meters=Meters.as_declared(len(channels)),
     )

@@ -6,6 +6,7 @@ meters' gains and the script's faults, which no number of steps averages away.
 
 import itertools
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import scipy.special
@@ -189,6 +190,7 @@ class Means:
             steady_share=error.steady_share,
             current=likeliest.modulus_variance[len(self._feeder.supply.pairs.ends) :]
             + self._wrong_phases(script, error, bias),
+            skew=error.angle_variance + self._flow_error(bias) * script.drop.imag**2,
         )
         clock = prior.devices.shift(self._solved.table.time)
         shift = 0 if clock is None else clock[self._solved.found.converged].mean(axis=0)
@@ -200,13 +202,27 @@ class Means:
         )
         return prior, self._corrected(meters, bias, is_broken & is_last), error
 
+    @cached_property
+    def _phase_flows(self) -> np.ndarray:
+        """The channels that have read one phase's P or current."""
+        channels = self._problem.channels
+        return np.flatnonzero((channels.place == "terminal") & channels.of("p", "i") & (self._count > 0))
+
+    def _flow_error(self, bias: np.ndarray) -> float:
+        """The mean square of the share by which the script's flows miss those."""
+        meters = self._phase_flows
+        return (
+            float((bias[meters] ** 2).sum() / (self._problem.channel_size[meters] ** 2).sum())
+            if len(meters)
+            else 0.0
+        )
+
     def _wrong_phases(self, script: ScriptError, error: Discrepancy, bias: np.ndarray) -> np.ndarray:
         """By gauge, the mean square of their error in its current, given what the largest meter of a phase's flow is off by.
 
         A current shares that error as far as the same customers make up both.
         """
-        channels, usual = self._problem.channels, script.current
-        meters = np.flatnonzero((channels.place == "terminal") & channels.of("p", "i") & (self._count > 0))
+        channels, usual, meters = self._problem.channels, script.current, self._phase_flows
         at_meters = usual[self._feeder.gauges.terminals][channels.index[meters]]
         if not at_meters.any():
             return error.current_variance

@@ -154,10 +154,18 @@ class Lasting:
     source: float = 0.0  # per unit squared, where no voltage was metered
     steady_share: float = assumed.STEADY_SHARE  # of a voltage meter's declared variance, which is its gain
     current: np.ndarray = field(default_factory=lambda: np.zeros(0))  # amperes squared, of the first gauges
+    # Radians squared, of the first nodes: the part of an angle's error that the other phases do not share.
+    skew: np.ndarray = field(default_factory=lambda: np.zeros(0))
 
-    def current_of(self, feeder: Feeder) -> np.ndarray:
-        """For all of Feeder.gauges."""
-        return np.pad(self.current, (0, len(feeder.gauges.element) - len(self.current)))
+    def of_moduli(self, feeder: Feeder) -> np.ndarray:
+        """In volts squared across Supply.pairs, and then in amperes squared for Feeder.gauges."""
+        pairs, skew = feeder.supply.pairs, np.pad(self.skew, (0, len(feeder.nodes) - len(self.skew)))
+        first, second = pairs.ends.T
+        # Between phases 120° apart, a radian between them moves the voltage by 1/√12 of itself.
+        between = self.voltage[pairs.ends].mean(axis=1) + skew[pairs.ends].sum(axis=1) / 12
+        per_unit = np.where(feeder.phase_nodes[second], between, self.voltage[first]) + self.source
+        currents = np.pad(self.current, (0, len(feeder.gauges.element) - len(self.current)))
+        return np.append(per_unit * pairs.nominal**2, currents)
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +203,7 @@ class Prior:
             (self.lasting.voltage, (len(feeder.nodes),)),
             (self.lasting.angle, (len(feeder.nodes),)),
             (self.lasting.power, (devices, 2)),
+            (self.lasting.skew, (min(self.lasting.skew.size, len(feeder.nodes)),)),
             (self.lasting.current, (min(self.lasting.current.size, len(feeder.gauges.element)),)),
         ]
         for part, size in (

@@ -110,17 +110,15 @@ def _sigmas(levels: list[Solved], rows: list[np.ndarray], failed: np.ndarray) ->
         return np.sqrt(total, out=total)
 
     per_unit = (lasting.voltage + lasting.source * feeder.phase_nodes) * feeder.energised
-    pairs = feeder.supply.pairs
-    of_pairs = per_unit[pairs.ends[:, 0]] * pairs.nominal**2
-    moduli = sigma("modulus_variance", np.append(of_pairs, lasting.current_of(feeder)))
+    moduli, pairs = sigma("modulus_variance", lasting.of_moduli(feeder)), len(feeder.supply.pairs.ends)
     power = sigma("power_variance", lasting.power.ravel())
     power[:, ~feeder.live_devices.repeat(2)] = 0
     angle = sigma("angle_variance", lasting.angle)
     return {
         "v_sigma": sigma("v_variance", per_unit * feeder.base_volts**2),
         "vang_sigma": np.degrees(angle, out=angle),
-        "pair_sigma": moduli[:, : len(of_pairs)],
-        "i_sigma": moduli[:, len(of_pairs) :],
+        "pair_sigma": moduli[:, :pairs],
+        "i_sigma": moduli[:, pairs:],
         "p_sigma": power[:, ::2],
         "q_sigma": power[:, 1::2],
     }

@@ -43,7 +43,7 @@ class ScriptError:
     magnitude: np.ndarray  # the variance that each node adds
     angle: np.ndarray
     is_service: np.ndarray
-    drop: np.ndarray  # from no load, in the feeder's order
+    drop: np.ndarray  # complex, from no load, in the feeder's order
     current: np.ndarray  # by gauge: the variance, in amperes squared, that wrong phases give
 
     @classmethod
@@ -84,7 +84,7 @@ class ScriptError:
             magnitude[walk] + 1e-14,
             (spread * np.abs(own))[walk] ** 2,
             (feeder.base_volts < 1000)[walk],
-            drop[:-1].real,
+            drop[:-1],
             _current_variance(feeder, power, order, parent_bus, np.unique(bus[is_tap])),
         )
 
@@ -97,7 +97,7 @@ class ScriptError:
         magnitude = self._accumulated(self.magnitude)
         return Discrepancy(
             0 * magnitude,
-            magnitude + (assumed.COMMON_IMPEDANCE_SPREAD * self.drop) ** 2,
+            magnitude + (assumed.COMMON_IMPEDANCE_SPREAD * self.drop.real) ** 2,
             self._accumulated(self.angle),
             self.current,
         )
@@ -155,7 +155,7 @@ class ScriptError:
         )
         variance = np.maximum(whole.mean**2 - lasting.mean**2, 0) + whole.variance
         # An error that all impedances share looks like another source voltage, unless the meters' drops differ.
-        lever = self.drop - self.drop[nodes].mean()
+        lever = self.drop.real - self.drop.real[nodes].mean()
         doubt = steady + scatter + self._accumulated(scale * self.magnitude)[nodes]
         seen_by_meters = (lever[nodes] ** 2 / doubt).mean()  # their errors are shared, so they count as one
         common = lever**2 / (1 / (both.max() * assumed.COMMON_IMPEDANCE_SPREAD**2) + seen_by_meters)
