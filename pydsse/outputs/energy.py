@@ -93,10 +93,8 @@ def _inward_at_head(channels: Channels) -> np.ndarray:
     has_total = np.isin(element, element[channels.place[flows] == "element"])
     inward[flows] = sign * (meters_before[fed] == 1) * (has_total == (channels.place[flows] == "element"))
     first_branch = np.searchsorted(feeder.branches.device, np.arange(len(feeder.devices)))
-    served, size = (
-        meters_before[bus[feeder.branches.ends[first_branch].min(axis=1)]] > 0,
-        nominal_size(feeder),
-    )
+    served = meters_before[bus[feeder.branches.ends[first_branch].min(axis=1)]] > 0
+    size = nominal_size(feeder) * feeder.live_devices
     return inward * (size[served].sum() > size.sum() / 2)
 
 
