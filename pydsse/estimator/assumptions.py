@@ -65,6 +65,12 @@ LINEAR_CONTROL_ERROR = 1e-3  # of a channel's size: no reading is more exact tha
 CHANGE_HOURS = (2000.0, 100.0, 12.0, 2.0)  # between changes that no relay explains
 UNREGULATED_PROBABILITY = 1e-3  # that a regulator does not follow the script's settings
 
+# Controls that stop working
+MALFUNCTION_SHARE = 1e-4  # of a control's time
+RELAY_ERROR = 0.5  # in tap steps: of what the estimate says that a regulator senses
+RELAY_VOLTAGE_ERROR, RELAY_FLOW_ERROR = 0.005, 0.1  # likewise for a capacitor's control, as shares
+RELAY_HOURS = 0.5  # for which a relay's delay, or such an error, may keep it from acting
+
 # Outages and switching. Rates are in a year
 SWITCH_OPENINGS = 0.5  # of a switch, a fuse or a recloser
 LINE_OPENINGS = 0.1  # of a primary line, whose fuse a script seldom shows

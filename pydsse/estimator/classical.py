@@ -17,7 +17,7 @@ from pydsse.estimator.fitting import fit_prior
 from pydsse.estimator.interface import Estimate, Estimator, chunk_steps
 from pydsse.estimator.prior import Prior
 from pydsse.estimator.smoother import Belief, Problems, Window
-from pydsse.estimator.switching.course import Memory, causal_course, smoothed_course
+from pydsse.estimator.switching.course import Course, Memory, causal_course, smoothed_course
 from pydsse.estimator.switching.model import Model
 from pydsse.estimator.switching.outcome import concluded, without_cut_off
 from pydsse.grid.feeder import Feeder
@@ -33,6 +33,7 @@ class ClassicalEstimator(Estimator):
     def __init__(self, kind: str, sensors: Sensors, prior: Prior) -> None:
         super().__init__(kind, sensors)
         self.prior = prior
+        self._course: Course | None = None  # of the history, while a bare feeder is yet to estimate it
         self._last: tuple[Model, bool] | None = None
 
     @classmethod
@@ -45,11 +46,13 @@ class ClassicalEstimator(Estimator):
                 usual := course.without_events()
             ) is not history and usual.counts.sum() > history.counts.sum() / 2:
                 fitted = cls(kind, history.sensors, fit_prior(kind, usual, progress, live))
+            elif kind == "nominal":
+                fitted._course = course
         return fitted
 
     def __getstate__(self) -> dict[str, Any]:
         """The solver's native tables cannot be copied. They are built again on first use."""
-        return vars(self) | {"_last": None}
+        return vars(self) | {"_last": None, "_course": None}
 
     def for_feeder(self, feeder: Feeder) -> "ClassicalEstimator":
         sensors = replace(self.sensors, channels=parse_channels(feeder, self.sensors.channels.names))
@@ -68,7 +71,9 @@ class ClassicalEstimator(Estimator):
 
     def chunks(self, readings: Readings, size: int, uncertainty: bool = True) -> Iterator[Estimate]:
         """Every estimate uses earlier and later readings, unless the prior takes each step alone."""
-        course, belief = smoothed_course(self._model(readings.sensors, readings.time), readings), Belief()
+        course, self._course, belief = self._course, None, Belief()
+        if course is None or course.readings is not readings:
+            course = smoothed_course(self._model(readings.sensors, readings.time), readings)
         look_ahead = 0 if self.prior.independent else LOOK_AHEAD
         for steps, state in course.runs():
             problems, clocks = course.model.network(state).problems, Clocks(course.between_changes(steps))
@@ -80,7 +85,9 @@ class ClassicalEstimator(Estimator):
                 result = Window(problems, tables, belief, min(rows, len(tables[0]))).solve(
                     _wanted(uncertainty)
                 )
-                estimate = concluded(results.estimate_of(result, uncertainty), course, done)
+                estimate = concluded(
+                    results.estimate_of(result, uncertainty), result.malfunctions, course, done
+                )
                 belief, done = result.belief, done + len(estimate.time)
                 yield from (estimate[start : start + size] for start in range(0, len(estimate.time), size))
 
@@ -97,7 +104,9 @@ class ClassicalEstimator(Estimator):
             window = Window(model.network(state).problems, [table], belief, causal=True, means=means)
             result = window.solve(_wanted(uncertainty))
             belief = result.belief
-            parts.append(concluded(results.estimate_of(result, uncertainty), course, steps.start))
+            parts.append(
+                concluded(results.estimate_of(result, uncertainty), result.malfunctions, course, steps.start)
+            )
         return replace(belief, switching=memory.as_record()), Estimate.joined(iter(parts), readings.time)
 
     def _model(self, sensors: Sensors, time: pd.DatetimeIndex) -> Model:

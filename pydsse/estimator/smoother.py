@@ -18,6 +18,7 @@ from pydsse.estimator.clocks import Table, hours_of, rows_under
 from pydsse.estimator.controls import CERTAIN, Decisions, Evidence, Reports
 from pydsse.estimator.equations import Equations
 from pydsse.estimator.faults import Faults
+from pydsse.estimator.malfunctions import malfunctions
 from pydsse.estimator.prior import Meters, Prior, combined
 from pydsse.estimator.problem import Problem
 from pydsse.metering.sensors import Sensors
@@ -40,6 +41,7 @@ class Belief:
     positions: dict[int, np.ndarray] = field(default_factory=dict)  # by control
     reported: np.ndarray | None = None  # each control's latest report
     broken: dict[tuple[float, str], float] = field(default_factory=dict)  # by clock and channel
+    stopped: dict[int, float] = field(default_factory=dict)  # by control: that it does not work
     switching: dict[str, Any] = field(default_factory=dict)  # the record of a switching.course.Memory
 
     def as_record(self) -> dict[str, Any]:
@@ -58,6 +60,7 @@ class Belief:
             positions={int(control): belief for control, belief in record["positions"].items()},
             reported=record["reported"],
             broken={(hours, key): probability for hours, key, probability in record["broken"]},
+            stopped={int(control): belief for control, belief in record["stopped"].items()},
             switching=record["switching"],
         )
 
@@ -135,6 +138,7 @@ class Result:
     decisions: Decisions
     belief: Belief
     means: list[Solved]  # the mean voltages that a causal estimate took in
+    malfunctions: dict[int, np.ndarray]  # by control: the probability at each step
 
 
 @dataclass(frozen=True)
@@ -195,9 +199,11 @@ class Window:
             positions=decisions.beliefs,
             reported=self._reports.latest[self._kept[-1] - 1],
             broken=dict(belief.broken),
+            stopped=dict(belief.stopped),
         )
 
         levels: list[Solved] = []
+        watches = "voltages" in wanted and not self._learning
         tables = (
             self._tables if self._kept[0] == len(top) else rows_under(self._tables, np.arange(self._kept[0]))
         )
@@ -219,9 +225,16 @@ class Window:
                 broken = self._health(surveys[level].solved, kept, belief.broken) if in_time else None
                 earlier = earlier[earlier.steps < kept]
             asked = (*wanted, *(() if is_last else _FOR_CHILDREN))
+            asked += ("probe",) if is_last and watches and problem.equations.relays else ()
             levels.append(self._solved(table, problem, given, asked, True, earlier, broken))
         decisions = replace(decisions, state=decisions.state[: self._kept[-1]])
-        return Result(levels, decisions, belief, [survey.solved for survey in means])
+        last, stopped = levels[-1], {}
+        if watches:
+            hours = self._elapsed(last.table)
+            stopped = malfunctions(
+                last.problem, last.found, decisions, hours, belief.stopped, not self._causal
+            )
+        return Result(levels, decisions, belief, [survey.solved for survey in means], stopped)
 
     def _solved(
         self,

@@ -62,10 +62,9 @@ class Writer:
         opened = [
             f"open {name} {terminal} {conductor}" for terminal, conductor in np.argwhere(~element.closed) + 1
         ]
-        return [
-            f"new {name} {properties}{'' if element.enabled else ' enabled=no'}",
-            *opened * element.enabled,
-        ]
+        if not element.primitive.any() and not element.enabled:
+            return [f"new {name} {properties} enabled=no"]
+        return [f"new {name} {properties}", *opened]
 
     def as_branches(self, name: str, nodes: np.ndarray, admittance: np.ndarray) -> Iterator[str]:
         """Any symmetric admittance among distinct nodes, as one-phase reactors between them and to the ground."""

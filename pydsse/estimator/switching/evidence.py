@@ -19,6 +19,7 @@ from pydsse.metering.readings import Readings
 
 WORTH_A_LOOK = -8.0  # log-odds, before any solve
 MOST_PROPOSALS = 6  # of outages at one step, and of other changes
+RIVALRY = 4.0  # log-odds
 DECISIVE = 1e3  # log-odds, which a solve that fails gets too
 
 Proposals = dict[Change, float]  # with the log-odds that later evidence promises each
@@ -176,7 +177,7 @@ class Evidence:
             if change.kind != "outage" or visible[changes.section_of(change)] or not visible.any()
         )
 
-    def of_networks(self, step: int, states: list[State]) -> np.ndarray:
+    def of_networks(self, step: int, states: list[State], odds: np.ndarray) -> np.ndarray:
         """What the step's rows say of each state, against the best.
 
         A model's errors last, so rows are not independent looks. Between one outage and another, where those errors
@@ -188,11 +189,17 @@ class Evidence:
             frozenset(each.kind if each.kind == "outage" else each for each in network)
             for network in networks
         ]
+        is_kin = np.array([[family == other for other in families] for family in families])
+        # An outage that is far behind its kin on other grounds is not solved, and shares the lot of their leader.
+        leader = np.where(is_kin, odds, -np.inf).argmax(axis=1)
+        networks = [
+            networks[k if odds[k] > odds[first] - RIVALRY else first] for k, first in enumerate(leader)
+        ]
         for clock in self._clocks if len(set(networks)) > 1 else ():
             if (row := clock.row_of(step)) is None:
                 continue
             own = np.array([clock.log_likelihood(network, row) for network in networks])
-            best = np.array([own[[other == family for other in families]].max() for family in families])
+            best = np.where(is_kin, own, -np.inf).max(axis=1)
             behind, lasting = (own.max() - best).clip(max=DECISIVE), assumed.LASTING_EVIDENCE
             novelty = np.tanh(max(clock.hours, self.hours[step]) / (2 * assumed.MEMORY_HOURS))
             found -= novelty * ((best - own).clip(max=DECISIVE) + behind.clip(max=lasting))

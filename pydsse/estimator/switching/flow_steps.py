@@ -1,7 +1,6 @@
 """A section that goes off takes its load out of every flow that feeds it, from one step to the next."""
 
 import numpy as np
-import scipy.linalg
 import scipy.special
 
 from pydsse.estimator import assumptions as assumed
@@ -99,10 +98,8 @@ class FlowSteps:
         if not present.any():
             return np.zeros(len(lost))
         covariance = self._covariance(float(_rounded(hours))) + np.diag(self._variance(before, after))
-        factor = scipy.linalg.cholesky(covariance[np.ix_(present, present)], lower=True)
-        white = scipy.linalg.solve_triangular(
-            factor, np.vstack([before - after, lost])[:, present].T, lower=True
-        )
+        factor = np.linalg.cholesky(covariance[np.ix_(present, present)])
+        white = np.linalg.solve(factor, np.vstack([before - after, lost])[:, present].T)
         drop, lost = white[:, 0], white[:, 1:]
         size, left = (lost**2).sum(axis=0), drop[:, None] - lost
         widening = 1 + relative_variance * size

@@ -1,9 +1,10 @@
 """An estimate with its dead nodes at 0 V, its incidents, and bars that reach the networks still in question."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,7 +13,7 @@ from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.clocks import Table
 from pydsse.estimator.events import incidents_table
 from pydsse.estimator.interface import Estimate
-from pydsse.estimator.switching.changes import NORMAL, Change, Changes, State
+from pydsse.estimator.switching.changes import Change, Changes, State
 from pydsse.estimator.switching.course import Course
 from pydsse.estimator.switching.model import Model
 from pydsse.estimator.switching.sections import ALL, SOURCE
@@ -30,43 +31,76 @@ def without_cut_off(table: Table, model: Model, state: State) -> Table:
     return replace(table, values=np.where(cut_off, np.nan, table.values))
 
 
-def concluded(estimate: Estimate, course: Course, first: int) -> Estimate:
+def concluded(
+    estimate: Estimate, malfunctions: dict[int, np.ndarray], course: Course, first: int
+) -> Estimate:
     """For an estimate of the course's steps from `first` on, which all have one network. Its arrays are changed."""
     model, state = course.model, course.taken(first)
-    feeder, rows = model.changes.feeder, []
-    estimate = replace(estimate, feeder=feeder)
-    table = feeder.control_table
+    estimate = replace(estimate, feeder=model.changes.feeder)
+    table = estimate.feeder.control_table
     reported_open = (table.kind == "switch") & (estimate.state < model.network(state).feeder.state)
     if state or reported_open.any():
         _mark_dead(estimate, model, state)
-    steps = set(np.flatnonzero(reported_open.any(axis=1)).tolist())
-    steps |= {step for step in range(len(estimate.time)) if first + step in course.chances}
-    for step in sorted(steps):
-        chances = course.chances.get(first + step, {NORMAL: 1.0})
-        _cover(estimate, step, model, state, chances, course.contradicting.get((first + step, state), []))
-        found = [_described(model.changes, change, state, chances) for change in sorted(state)]
-        reported = [Change("outage", element) for element in table.element[reported_open[step]].tolist()]
-        found += [(each, _name(model.changes, each), 1.0) for each in reported]
-        for change, names, probability in found:
-            customers, kw = (
-                _not_supplied(estimate, step, model, change) if change.kind == "outage" else (0, 0.0)
-            )
-            if change in state or customers:
-                rows.append(
-                    {
-                        "step": step,
-                        "hours": np.nan_to_num(course.hours[first + step], posinf=0),
-                        "kind": change.kind,
-                        "likeliest": _name(model.changes, change._replace(conductor=ALL)),
-                        "element": names,
-                        "probability": probability,
-                        "customers": customers,
-                        "kw": kw,
-                    }
-                )
+
+    rows = list(_malfunctioning(estimate, malfunctions))
+    for step in range(len(estimate.time)) if course.chances else ():
+        if chances := course.chances.get(first + step):
+            _cover(estimate, step, model, state, chances, course.contradicting.get((first + step, state), []))
+            rows += [
+                _incident(estimate, step, model, each, *_described(model.changes, each, state, chances))
+                for each in sorted(state)
+            ]
+    for step, control in np.argwhere(reported_open).tolist():
+        change = Change("outage", int(table.element[control]))
+        row = _incident(estimate, step, model, change, _name(model.changes, change), 1.0)
+        rows += [row] if row["customers"] else []
     if not rows:
         return estimate
-    return replace(estimate, incidents=incidents_table(estimate.time[[row["step"] for row in rows]], rows))
+    rows.sort(key=lambda row: row["step"])
+    steps = np.array([row["step"] for row in rows])
+    hours = np.nan_to_num(course.hours[first + steps], posinf=0)
+    rows = [row | {"hours": each} for row, each in zip(rows, hours, strict=True)]
+    return replace(estimate, incidents=incidents_table(estimate.time[steps], rows))
+
+
+def _incident(
+    estimate: Estimate, step: int, model: Model, change: Change, names: str, probability: float
+) -> dict[str, Any]:
+    customers, kw = _not_supplied(estimate, step, model, change) if change.kind == "outage" else (0, 0.0)
+    likeliest = _name(model.changes, change._replace(conductor=ALL))
+    return {
+        "step": step,
+        "kind": change.kind,
+        "likeliest": likeliest,
+        "element": names,
+        "probability": probability,
+        "customers": customers,
+        "kw": kw,
+    }
+
+
+def _malfunctioning(estimate: Estimate, malfunctions: dict[int, np.ndarray]) -> Iterator[dict[str, Any]]:
+    """Of the controls that have supply."""
+    feeder, table = estimate.feeder, estimate.feeder.control_table
+    for control, probability in malfunctions.items():
+        if len(steps := np.flatnonzero(probability > 0.5)):
+            element, kind = (
+                feeder.elements[table.element[control]],
+                table.kind[control].replace("tap", "regulator"),
+            )
+            nodes = element.nodes[0, : element.phases]
+            volts = np.abs(estimate.voltages[np.ix_(steps, nodes)])
+            supplied = (volts >= assumed.SUPPLIED_VOLTAGE * np.abs(feeder.voltages[nodes])).all(axis=1)
+            row = {
+                "kind": kind,
+                "likeliest": element.name,
+                "element": element.name,
+                "customers": 0,
+                "kw": 0.0,
+            }
+            yield from (
+                row | {"step": step, "probability": probability[step]} for step in steps[supplied].tolist()
+            )
 
 
 def _mark_dead(estimate: Estimate, model: Model, state: State) -> None:
@@ -82,12 +116,18 @@ def _mark_dead(estimate: Estimate, model: Model, state: State) -> None:
     for array in (estimate.power, estimate.p_sigma, estimate.q_sigma):
         if array is not None:
             array[~supplied] = 0
-    if estimate.v_sigma is not None and estimate.vang_sigma is not None:
-        cut_off = dead | (model.changes.cut_off(state, model.changes.tree.start) & feeder.phase_nodes)
-        estimate.v_sigma[cut_off] = np.hypot(
-            np.nan_to_num(estimate.v_sigma[cut_off]), volts[cut_off] / _REACH
-        )
+    if estimate.vang_sigma is not None:
         estimate.vang_sigma[dead] = 0
+        cut_off = dead | (model.changes.cut_off(state, model.changes.tree.start) & feeder.phase_nodes)
+        _widen(estimate, slice(None), volts * cut_off)
+
+
+def _widen(estimate: Estimate, steps: slice, distance: np.ndarray) -> None:
+    """So that the 95% intervals reach these (steps, nodes) volts further."""
+    assert estimate.v_sigma is not None and estimate.pair_sigma is not None
+    across = np.pad(distance, ((0, 0), (0, 1)))[:, estimate.feeder.supply.pairs.ends].sum(axis=2)
+    for sigma, volts in ((estimate.v_sigma[steps], distance), (estimate.pair_sigma[steps], across)):
+        sigma[volts > 0] = np.hypot(np.nan_to_num(sigma[volts > 0]), volts[volts > 0] / _REACH)
 
 
 def _cover(
@@ -116,7 +156,8 @@ def _cover(
     tree = model.changes.tree
     in_question |= np.isin(tree.tap[tree.start], tree.tap[model.meters.places[contradicting] % tree.size])
     distance[in_question] = np.abs(feeder.voltages[in_question])
-    estimate.v_sigma[step] = np.hypot(estimate.v_sigma[step], distance / _REACH)
+    if distance.any():
+        _widen(estimate, slice(step, step + 1), distance[None])
 
 
 @lru_cache(64)
@@ -135,35 +176,27 @@ def _chance_cut_off(changes: Changes, state: State) -> np.ndarray:
 
 def _described(
     changes: Changes, change: Change, taken: State, chances: dict[State, float]
-) -> tuple[Change, str, float]:
-    """With the names of its group, and the probability that one of its rivals or itself is so."""
-    shares: dict[Change, float] = defaultdict(float)
+) -> tuple[str, float]:
+    """The names of its group, and the probability of it or a rival: a change of its kind in a state that lacks it."""
+    rivals: dict[Change, float] = defaultdict(float)
     for state, probability in chances.items():
-        rivals = (
-            [change]
-            if change in state
-            else [each for each in sorted(state - taken) if _are_rivals(change, each)]
-        )
-        for rival in rivals[:1]:
-            for member, share in changes.members(rival).items():
-                shares[member] += probability * share
-    total = sum(shares.values())
+        others = [each for each in sorted(state - taken) if each.kind == change.kind]
+        for rival in [change] if change in state else others[:1]:
+            rivals[rival] += probability
+    total = sum(rivals.values())
     named = [
-        rival
-        for rival in {change, *shares}
-        if sum(shares[each] for each in changes.members(rival)) > IN_QUESTION * total
+        (member != change, -probability * share, member)
+        for rival, probability in rivals.items()
+        if rival == change or probability > IN_QUESTION * total
+        for member, share in changes.members(rival).items()
     ]
-    names = " or ".join(
-        _name(changes, each)
-        for each in sorted({change, *named}, key=lambda each: (each != change, -shares[each], each))
-    )
+    group = [member for *_, member in sorted(named)]
+    names = " or ".join(dict.fromkeys(_name(changes, each) for each in group))
     if change.kind == "transfer":
-        names += f" via {changes.feeder.elements.names[change.closed]}"
-    return change, names, min(total, 1.0)
-
-
-def _are_rivals(change: Change, other: Change) -> bool:
-    return change.kind == other.kind and change.closed == other.closed
+        names += " via " + " or ".join(
+            dict.fromkeys(changes.feeder.elements.names[each.closed] for each in group)
+        )
+    return names, min(total, 1.0)
 
 
 def _name(changes: Changes, change: Change) -> str:

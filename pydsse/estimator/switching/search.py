@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.special
 
 from pydsse.estimator.switching.changes import NORMAL, Change, State, mean_hours, physical
 from pydsse.estimator.switching.evidence import Evidence
@@ -57,7 +56,7 @@ class Search:
             joint[earlier.index(old), column[new]] = (
                 self.odds[old] + self._log_prior(old, new, evidence.hours[step]) + shown
             )
-        before = scipy.special.logsumexp(joint, axis=0)
+        before = np.logaddexp.reduce(joint, axis=0)
         odds = before + [evidence.contact.of_state(step, state) for state in states]
 
         hope = odds + [max((promise.get(change, 0) for change in state), default=0) for state in states]
@@ -67,7 +66,8 @@ class Search:
         )
         kept = kept[hope[kept] > odds.max() - MARGIN]
         states = [states[k] for k in kept]
-        odds = scipy.special.log_softmax(odds[kept] + evidence.of_networks(step, states))
+        odds = odds[kept] + evidence.of_networks(step, states, odds[kept])
+        odds -= np.logaddexp.reduce(odds)
         self.odds = dict(zip(states, odds.tolist(), strict=True))
         for network in set(map(physical, states)) - {NORMAL}:
             self.contradicting[self._done + step, network] = np.flatnonzero(
