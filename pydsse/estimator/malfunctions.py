@@ -35,9 +35,7 @@ def malfunctions(
     for j, control in enumerate(problem.equations.doubtful.tolist()):
         state, variance = decisions.state[:, control], decisions.covariance[: len(hours), j, j]
         if control in problem.equations.relays and usual.regulated[control]:
-            sigmas = _out_of_band(problem, control, found.probe, state) / np.sqrt(
-                variance + assumed.RELAY_ERROR**2
-            )
+            sigmas = _out_of_band(problem, control, found.probe, state, variance)
         elif control in banks:
             sigmas = np.where(
                 (state == 0) & (variance < 0.05),
@@ -74,13 +72,18 @@ def _stopped(
     return belief[:, 1] / belief.sum(axis=1)
 
 
-def _out_of_band(problem: Problem, control: int, probes: np.ndarray, tap: np.ndarray) -> np.ndarray:
-    """In tap steps. A tap at the end of its range has done all that it can."""
+def _out_of_band(
+    problem: Problem, control: int, probes: np.ndarray, tap: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
+    """In sigmas, given the `variance` of the tap in its steps. A tap at the end of its range has done all that it can."""
     table = problem.channels.feeder.control_table
     step = table.step[control]
-    offset, half_width = problem.equations.relays[control].offset(probes, tap, step)
+    relay = problem.equations.relays[control]
+    offset, half_width = relay.offset(probes, tap, step)
     room = np.where(offset > 0, tap - table.lowest[control], table.highest[control] - tap)
-    return np.where(room > step / 2, np.abs(offset) - half_width, -np.inf)
+    # The tap was judged by meters anywhere beyond it, where the script is as wrong as on the whole feeder.
+    sigma = np.sqrt(variance + assumed.RELAY_ERROR**2 + problem.prior.lasting.voltage.mean() / step**2)
+    return np.where(room > step / 2, (np.abs(offset) - half_width) / sigma, -np.inf)
 
 
 def _calls_for_closing(feeder: Feeder, control: CapacitorControl, voltages: np.ndarray) -> np.ndarray:

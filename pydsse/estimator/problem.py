@@ -335,6 +335,9 @@ class Problem:
         spreads = [0 * size, assumed.OWN_JUMP[0] * np.sqrt(self.gaussian.own @ [1, 0, 1])]
         spreads += [multiple * size for multiple, _ in assumed.SIZE_JUMPS]
         devices = np.minimum(spreads, np.maximum(supply_limit(feeder), size))
+        if self.within is not None:  # a large jump would show in the interval's mean
+            unseen = ~np.isin(np.arange(len(size)), self.equations.device)
+            devices[:, unseen] = np.minimum(devices, assumed.SIZE_JUMPS[0][0] * self.size)[:, unseen]
         source = np.zeros((len(devices), SOURCE_VARIABLES))
         source[1 : 1 + len(assumed.SOURCE_JUMPS)] = np.array(assumed.SOURCE_JUMPS)[:, :1]
         return np.hstack([devices, source]) ** 2

@@ -155,6 +155,11 @@ class Contact:
         still = np.count_nonzero(dark & back) - np.count_nonzero(_IS_HEARD[self.nearest[step]] & back)
         return -float(_log_coincidence(max(still, 0), np.count_nonzero(dark & free), np.count_nonzero(free)))
 
+    def stop_together(self, step: int, state: State) -> bool:
+        """Most of a state's meters go dark at this step."""
+        inside = self._meters.inside(state)
+        return bool(2 * np.count_nonzero(self._falls(step)[0] & inside) > np.count_nonzero(inside))
+
     def turn_off(self, step: int, old: State, new: State) -> bool:
         """Some loads in what goes off may just have turned themselves off."""
         return bool((self.nearest[step, self._meters.inside(new) & ~self._meters.inside(old)] == IDLE).any())

@@ -13,6 +13,7 @@ from pydsse.estimator.clocks import Table, hours_of
 from pydsse.estimator.controls import Reports
 from pydsse.estimator.switching.changes import HOURS_A_YEAR, NORMAL, Change, State, physical
 from pydsse.estimator.switching.contact import SILENT, Contact
+from pydsse.estimator.switching.flow_steps import Step
 from pydsse.estimator.switching.likelihoods import Rows
 from pydsse.estimator.switching.model import Model
 from pydsse.metering.readings import Readings
@@ -33,6 +34,7 @@ class Earlier:
     meters: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # their keys
     status: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
     flows: dict[str, float] = field(default_factory=dict)  # by channel
+    volatility: float = 0.0  # see FlowSteps.volatility
     reported: np.ndarray = field(default_factory=lambda: np.zeros(0))  # by control, or NaN
 
 
@@ -64,9 +66,14 @@ class Evidence:
         self._flows = np.vstack(
             [[earlier.flows.get(key, np.nan) for key in keys], _snapshots(readings, model.flow_steps.columns)]
         )
+        self._notable, self._volatility = model.flow_steps.volatility(
+            self._flows, self.hours, earlier.volatility
+        )
         self._reports = _reports(readings, earlier.reported)
         flows = dict(zip(keys, self._flows[-1].tolist(), strict=True))
-        self.last = Earlier(self.time[-1], meters, self.contact.last, flows, self._reports.latest[-1])
+        self.last = Earlier(
+            self.time[-1], meters, self.contact.last, flows, self._volatility[-1], self._reports.latest[-1]
+        )
 
         self.promise: dict[int, Proposals] = defaultdict(dict)
         self._outages: dict[int, list[Change]] = defaultdict(list)
@@ -86,6 +93,9 @@ class Evidence:
             found.append(Rows(self._model, table, steps, reports, self.contact.nearest[steps]))
         return found
 
+    def _flow_step(self, step: int) -> Step:
+        return Step(self._flows[step], self._flows[step + 1], self.hours[step], self._volatility[step])
+
     def _promised(self, step: int, change: Change, log_odds: float) -> range:
         """The steps at which a change that shows at this one may have begun."""
         steps = range(max(step + 1 - self._reach, 0), step + 1)
@@ -100,7 +110,7 @@ class Evidence:
         changes, flow_steps = self._model.changes, self._model.flow_steps
         step, section, gain = self.contact.of_sections()
         odds = self._log_start(step, changes.sections.rate[section]) + gain
-        notable = flow_steps.notable(self._flows, self.hours)
+        notable = self._notable
         after_notable = np.convolve(notable, np.ones(self._reach))[: len(notable)] > 0
         silences: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(len(changes.sections)))
         for k in np.flatnonzero((odds > WORTH_A_LOOK) | after_notable[step] & (gain > 0)).tolist():
@@ -114,7 +124,7 @@ class Evidence:
             candidates = np.flatnonzero(unheard | (silences[at] > 0))
             silence = silences.pop(at)[candidates]
             odds = self._log_start(at, changes.sections.rate[candidates]) + silence
-            odds += flow_steps.of_sections(*self._flows[at : at + 2], self.hours[at], candidates)
+            odds += flow_steps.of_sections(self._flow_step(at), candidates)
             for k in _best(odds):
                 kinds = ("outage", "silence") if silence[k] else ("outage",)
                 self._outages[at] += [changes.at(candidates[k], kind) for kind in kinds]
@@ -164,8 +174,9 @@ class Evidence:
             if old != new and not self.contact.turn_off(step, old, new)
         ]
         if stepping:
-            flows, pairs = self._flows[step : step + 2], [networks[k] for k in stepping]
-            found[stepping] += self._model.flow_steps.of_transitions(*flows, self.hours[step], pairs)
+            found[stepping] += self._model.flow_steps.of_transitions(
+                self._flow_step(step), [networks[k] for k in stepping]
+            )
         return found
 
     def _visible(self, state: State) -> State:
@@ -180,14 +191,14 @@ class Evidence:
     def of_networks(self, step: int, states: list[State], odds: np.ndarray) -> np.ndarray:
         """What the step's rows say of each state, against the best.
 
-        A model's errors last, so rows are not independent looks. Between one outage and another, where those errors
-        decide, a row counts as its share of the loads' memory. So does what such an error could give any network.
-        The error in a larger ratio goes with its square root, so that counts by its sigmas.
+        A model's errors last, so rows are not independent looks: each counts as its share of the loads' memory. That
+        is all that speaks for an outage, whose effect loads can have too, but for the look at which its meters stop.
+        Otherwise what lies beyond the reach of such errors counts at each row. Its own error goes with its square
+        root, so it counts by its sigmas.
         """
         networks, found = list(map(self._visible, states)), np.zeros(len(states))
         families = [
-            frozenset(each.kind if each.kind == "outage" else each for each in network)
-            for network in networks
+            frozenset("outage" if each.kind == "outage" else each for each in network) for network in networks
         ]
         is_kin = np.array([[family == other for other in families] for family in families])
         # An outage that is far behind its kin on other grounds is not solved, and shares the lot of their leader.
@@ -195,6 +206,8 @@ class Evidence:
         networks = [
             networks[k if odds[k] > odds[first] - RIVALRY else first] for k, first in enumerate(leader)
         ]
+        if not any(self.contact.stop_together(step, network) for network in set(networks)):
+            is_kin |= np.array([[family == other - {"outage"} for other in families] for family in families])
         for clock in self._clocks if len(set(networks)) > 1 else ():
             if (row := clock.row_of(step)) is None:
                 continue

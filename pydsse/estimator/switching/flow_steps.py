@@ -1,5 +1,8 @@
 """A section that goes off takes its load out of every flow that feeds it, from one step to the next."""
 
+import itertools
+from typing import NamedTuple
+
 import numpy as np
 import scipy.special
 
@@ -7,6 +10,13 @@ from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.prior import Process
 from pydsse.estimator.smoother import Problems
 from pydsse.estimator.switching.changes import Changes, State
+
+
+class Step(NamedTuple):
+    before: np.ndarray  # the flows
+    after: np.ndarray
+    hours: float
+    volatility: float
 
 
 class FlowSteps:
@@ -52,26 +62,32 @@ class FlowSteps:
     def _variance(self, before: np.ndarray, after: np.ndarray) -> np.ndarray:
         return self._noise * (self._sensors.sigma(before) ** 2 + self._sensors.sigma(after) ** 2) + 1e-6
 
-    def notable(self, flows: np.ndarray, hours: np.ndarray) -> np.ndarray:
-        """A mask of the steps, after a first row of `flows`, at which they change as they do once in a hundred."""
-        found, change = np.zeros(len(hours), bool), np.nan_to_num(np.diff(flows, axis=0))
-        usual = self._carries @ self._mean
+    def volatility(
+        self, flows: np.ndarray, hours: np.ndarray, before: float
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For the steps after a first row of `flows`: a mask of those with a change that comes once in a hundred.
+
+        And, from `before` on, the running mean of the logarithm by which the changes exceed the prior's. It follows
+        the time of day and the clouds.
+        """
+        change, usual = np.nan_to_num(np.diff(flows, axis=0)), self._carries @ self._mean
+        misfit, count = np.zeros(len(hours)), np.maximum(np.count_nonzero(change, axis=1), 1)
         for each in np.unique(_rounded(hours)).tolist() if len(usual) else ():
             steps = _rounded(hours) == each
             precision = np.linalg.inv(self._covariance(each) + np.diag(self._variance(usual, usual)))
-            misfit = np.einsum("ti,ij,tj->t", change[steps], precision, change[steps], optimize=True)
-            found[steps] = misfit > scipy.special.chdtri(len(usual), 0.01)
-        return found
+            misfit[steps] = (np.einsum("ti,ij->tj", change[steps], precision) * change[steps]).sum(axis=1)
+        excess = np.log(np.where(misfit > 0, misfit / scipy.special.chdtri(count, 0.5), 1)).tolist()
+        weight = 1 / assumed.VOLATILITY_STEPS
+        running = np.array(
+            list(itertools.accumulate(excess, lambda mean, new: mean + weight * (new - mean), initial=before))
+        )
+        return misfit > scipy.special.chdtri(count, 0.01) * np.exp(running[:-1].clip(0)), running
 
-    def of_sections(
-        self, before: np.ndarray, after: np.ndarray, hours: float, sections: np.ndarray
-    ) -> np.ndarray:
-        """The log-likelihood ratio that each went off between these two rows."""
-        return self._log_ratio(before, after, hours, self._lost[sections], self._relative_variance[sections])
+    def of_sections(self, step: Step, sections: np.ndarray) -> np.ndarray:
+        """The log-likelihood ratio that each went off."""
+        return self._log_ratio(step, self._lost[sections], self._relative_variance[sections])
 
-    def of_transitions(
-        self, before: np.ndarray, after: np.ndarray, hours: float, pairs: list[tuple[State, State]]
-    ) -> np.ndarray:
+    def of_transitions(self, step: Step, pairs: list[tuple[State, State]]) -> np.ndarray:
         """Likewise, from one state to another."""
         changes = self._changes
         lost = {
@@ -82,23 +98,17 @@ class FlowSteps:
             max(self._relative_variance[changes.section_of(each)] for each in old ^ new) for old, new in pairs
         ]
         return self._log_ratio(
-            before, after, hours, np.array([lost[new] - lost[old] for old, new in pairs]), np.array(variance)
+            step, np.array([lost[new] - lost[old] for old, new in pairs]), np.array(variance)
         )
 
-    def _log_ratio(
-        self,
-        before: np.ndarray,
-        after: np.ndarray,
-        hours: float,
-        lost: np.ndarray,
-        relative_variance: np.ndarray,
-    ) -> np.ndarray:
+    def _log_ratio(self, step: Step, lost: np.ndarray, relative_variance: np.ndarray) -> np.ndarray:
         """Both under Student's t. The load that is `lost` is known only to within its relative variance."""
+        before, after, hours, volatility = step
         present = ~np.isnan(after - before)
         if not present.any():
             return np.zeros(len(lost))
         covariance = self._covariance(float(_rounded(hours))) + np.diag(self._variance(before, after))
-        factor = np.linalg.cholesky(covariance[np.ix_(present, present)])
+        factor = np.linalg.cholesky(np.exp(max(volatility, 0)) * covariance[np.ix_(present, present)])
         white = np.linalg.solve(factor, np.vstack([before - after, lost])[:, present].T)
         drop, lost = white[:, 0], white[:, 1:]
         size, left = (lost**2).sum(axis=0), drop[:, None] - lost

@@ -53,9 +53,12 @@ class Search:
         column = {state: k for k, state in enumerate(states)}
         joint = np.full((len(earlier), len(states)), -np.inf)
         for (old, new), shown in zip(pairs, evidence.of_transitions(step, pairs), strict=True):
-            joint[earlier.index(old), column[new]] = (
-                self.odds[old] + self._log_prior(old, new, evidence.hours[step]) + shown
-            )
+            joint[earlier.index(old), column[new]] = self._log_prior(old, new, evidence.hours[step]) + shown
+        for row, old in zip(joint, earlier, strict=True):
+            if old and not self._model.meters.inside(old).any():
+                # Loads that dropped by themselves come back too. So that step ends an outage, and does not prove it.
+                row -= max(np.logaddexp.reduce(row[[state <= old for state in states]]), 0)
+            row += self.odds[old]
         before = np.logaddexp.reduce(joint, axis=0)
         odds = before + [evidence.contact.of_state(step, state) for state in states]
 
