@@ -284,6 +284,8 @@ def test_a_swipe_scrolls_and_a_tap_selects(chromium, staged):
         page.wait_for_function(
             "name => document.querySelector('#inspector h2').textContent == name", arg=HOUSE
         )
+        report.chart().locator(".plot").tap()
+        assert "95% band" in page.wait_for_selector("#inspector .tip").inner_text()
         touch = page.context.new_cdp_session(page)
         for plot in (".map .plot", "#inspector .plot", ".figure .plot"):
             page.locator(plot).first.evaluate("plot => plot.scrollIntoView({block: 'center'})")

@@ -29,7 +29,12 @@ function caption(text) {
 }
 
 function translucent(colour, opacity) {
-  return colour + Math.round(255 * opacity).toString(16).padStart(2, "0");
+  return (
+    colour +
+    Math.round(255 * opacity)
+      .toString(16)
+      .padStart(2, "0")
+  );
 }
 
 function clamp(value, low, high) {

@@ -17,7 +17,9 @@ class Inspector {
     const parts = [
       element("div", { class: "card-head" }, element("span", { class: "kind" }, subject.kind), locate),
       element("h2", {}, subject.name),
-      subject.kind !== "bus" && subject.aliases.length > 0 && element("p", {}, `Metered as ${subject.aliases.join(", ")}`),
+      subject.kind !== "bus" &&
+        subject.aliases.length > 0 &&
+        element("p", {}, `Metered as ${subject.aliases.join(", ")}`),
       subject.text && element("p", {}, subject.text),
       charts,
       this.figures(subject),
@@ -41,7 +43,12 @@ class Inspector {
       return columns.flatMap((column) => {
         const text = !DRAWINGS[column.format.style] && formatted(column.values[row], column.format);
         if (!text || (column === columns[0] && name.includes(text))) return [];
-        return element("div", {}, element("dt", {}, column.heading), element("dd", { class: column.tones[row] }, text));
+        return element(
+          "div",
+          { class: text.length > LONG_TEXT && "wide" },
+          element("dt", {}, column.heading),
+          element("dd", { class: column.tones[row] }, text),
+        );
       });
     });
     return items.length > 0 && element("dl", {}, items);
@@ -64,7 +71,13 @@ class Inspector {
         more.replaceWith(...links.slice(NEIGHBOURS));
         links[NEIGHBOURS].focus();
       });
-      return element("div", {}, element("span", {}, kind), links.slice(0, NEIGHBOURS), links.length > NEIGHBOURS && more);
+      return element(
+        "div",
+        {},
+        element("span", {}, kind),
+        links.slice(0, NEIGHBOURS),
+        links.length > NEIGHBOURS && more,
+      );
     });
     return groups.length > 0 && element("div", { class: "related" }, element("h3", {}, "Related"), groups);
   }

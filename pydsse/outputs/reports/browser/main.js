@@ -41,4 +41,8 @@ async function start() {
   document.body.dataset.drawn = "";
 }
 
-start();
+start().catch((error) => {
+  const notice = "This browser could not draw the map and the charts. They need one of 2024 or later.";
+  document.querySelector("header").append(element("p", { class: "notice" }, notice));
+  throw error;
+});

@@ -20,14 +20,21 @@ class FeederMap {
     this.view = map.views[0];
     this.extent = [map.x, map.y].map((axis) => axis.reduce((a, b) => Math.max(a, b), 0));
     this.size = markSize(place, map.x.length);
-    this.plot = new Plot("The map. The arrows go to the next place, Enter opens it, and plus and minus zoom.", this.heightIn(place));
+    this.plot = new Plot(
+      "The map. The arrows go to the next place, Enter opens it, and plus and minus zoom.",
+      this.heightIn(place),
+    );
     this.window = this.whole();
     this.ring = this.plot.element.appendChild(element("div", { class: "ring", hidden: "" }));
     this.key = element("div");
     this.tabs = map.views.map((view) => button(view.label, () => this.choose(view)));
     const zoom = (factor) => this.zoom(factor);
     const reset = () => this.show(this.whole());
-    const tabs = element("div", { class: "buttons views", role: "group", "aria-label": "What the map shows" }, this.tabs);
+    const tabs = element(
+      "div",
+      { class: "buttons views", role: "group", "aria-label": "What the map shows" },
+      this.tabs,
+    );
     place.append(element("div", { class: "card-head" }, tabs, zoomButtons(zoom, reset)), this.plot.element, this.key);
 
     const arrows = Object.entries(DIRECTIONS).map(([key, direction]) => [key, () => this.walk(direction)]);
@@ -68,7 +75,8 @@ class FeederMap {
     const pixels = [this.plot.element.clientWidth, this.plot.height];
     const scales = this.extent.map((size, axis) => size / (pixels[axis] - 2 * margins[axis]));
     return this.window.centre.map((middle, axis) => {
-      const half = (this.window.share * pixels[axis] * (this.map.is_schematic ? scales[axis] || 1 : Math.max(...scales))) / 2;
+      const half =
+        (this.window.share * pixels[axis] * (this.map.is_schematic ? scales[axis] || 1 : Math.max(...scales))) / 2;
       return [middle - half, middle + half];
     });
   }
@@ -106,7 +114,9 @@ class FeederMap {
     const gradient = this.view.stops.map(({ value, colour }) => `${colour} ${at(value)}`);
     const ticks = this.view.stops
       .filter((stop) => stop.label)
-      .map(({ value, label, is_limit }) => element("span", { class: is_limit && "limit", style: `left: ${at(value)}` }, label));
+      .map(({ value, label, is_limit }) =>
+        element("span", { class: is_limit && "limit", style: `left: ${at(value)}` }, label),
+      );
     const colours = element("div", { class: "colours", style: `background: linear-gradient(to right, ${gradient})` });
     return element("div", { class: "scale" }, colours, ticks);
   }
@@ -130,15 +140,26 @@ class FeederMap {
     const shown = inView.slice(0, DRAWN).reverse();
     const size = Math.max(this.size, Math.min(markSize(this.plot.element, inView.length), 11));
     const colours = stops.length
-      ? { color: shown.map((k) => values[k]), colorscale: stops.map(({ value, colour }) => [this.share(value), colour]), cmin: stops[0].value, cmax: stops.at(-1).value }
+      ? {
+          color: shown.map((k) => values[k]),
+          colorscale: stops.map(({ value, colour }) => [this.share(value), colour]),
+          cmin: stops[0].value,
+          cmax: stops.at(-1).value,
+        }
       : { color: shown.map((k) => classes[values[k]].colour) };
-    const outline = { color: shown.map((k) => (k < prominent ? "white" : translucent(INK, 0.35))), width: size > 5 ? 0.8 : 0.3 };
-    return scatter(shown.map((k) => this.positions[k]), {
-      mode: "markers",
-      marker: { ...colours, size: shown.map((k) => size + 2.5 * (k < prominent)), line: outline, opacity: 1 },
-      customdata: shown,
-      hoverinfo: "none",
-    });
+    const outline = {
+      color: shown.map((k) => (k < prominent ? "white" : translucent(INK, 0.35))),
+      width: size > 5 ? 0.8 : 0.3,
+    };
+    return scatter(
+      shown.map((k) => this.positions[k]),
+      {
+        mode: "markers",
+        marker: { ...colours, size: shown.map((k) => size + 2.5 * (k < prominent)), line: outline, opacity: 1 },
+        customdata: shown,
+        hoverinfo: "none",
+      },
+    );
   }
 
   draw() {
@@ -153,7 +174,15 @@ class FeederMap {
       this.wires(services, { color: SERVICE, width: 0.8 }),
       this.wires(links, { color: WIRE, width: 1.4 }),
       scatter([this.position({ buses: [source] })], { mode: "markers", marker: square }),
-      scatter(labels.map((_, bus) => this.position({ buses: [bus] })), { mode: "markers+text", text: labels.map(literal), textposition: is_schematic ? "top right" : "top center", marker: { size: this.size, opacity: 0 } }),
+      scatter(
+        labels.map((_, bus) => this.position({ buses: [bus] })),
+        {
+          mode: "markers+text",
+          text: labels.map(literal),
+          textposition: is_schematic ? "top right" : "top center",
+          marker: { size: this.size, opacity: 0 },
+        },
+      ),
       this.marks(),
     ];
     return this.plot.draw(traces, {
@@ -205,7 +234,9 @@ class FeederMap {
 
   /** Selects the nearest mark that lies more ahead than aside. */
   walk([right, up]) {
-    const [x, y] = this.pixels(this.position(report.selected.buses.length ? report.selected : { buses: [this.map.source] }));
+    const [x, y] = this.pixels(
+      this.position(report.selected.buses.length ? report.selected : { buses: [this.map.source] }),
+    );
     const { ranges } = this;
     let [best, least] = [null, Infinity];
     this.positions.forEach((position, k) => {
@@ -224,6 +255,11 @@ class FeederMap {
     const { subjects, values, classes, notes, unit } = this.view;
     const subject = report.subjects.get(subjects[k]);
     const value = classes.length ? classes[values[k]].label : `${formatted(values[k], this.view.format)} ${unit}`;
-    return [element("small", {}, subject.kind), element("b", {}, subject.name), element("div", {}, value), ...(notes[k]?.split("; ") ?? []).map((note) => element("small", {}, note))];
+    return [
+      element("small", {}, subject.kind),
+      element("b", {}, subject.name),
+      element("div", {}, value),
+      ...(notes[k]?.split("; ") ?? []).map((note) => element("small", {}, note)),
+    ];
   }
 }

@@ -6,7 +6,14 @@ function literal(text) {
 }
 
 function template() {
-  const axis = { gridcolor: FAINT, linecolor: RULE, zeroline: false, automargin: true, ticklabelstandoff: 4, title: { standoff: 8 } };
+  const axis = {
+    gridcolor: FAINT,
+    linecolor: RULE,
+    zeroline: false,
+    automargin: true,
+    ticklabelstandoff: 4,
+    title: { standoff: 8 },
+  };
   const layout = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: MUTED },
     margin: { l: 8, r: 8, t: 6, b: 8 },
@@ -158,7 +165,9 @@ async function drawFigure(place, { title, text, traces, layout, height, x_format
   plot.graph.on("plotly_doubleclick", draw);
 
   const points = traces
-    .flatMap((trace, curveNumber) => (trace.hoverinfo === "skip" ? [] : trace.x.map((x, pointNumber) => ({ x, curveNumber, pointNumber }))))
+    .flatMap((trace, curveNumber) =>
+      trace.hoverinfo === "skip" ? [] : trace.x.map((x, pointNumber) => ({ x, curveNumber, pointNumber })),
+    )
     .sort((a, b) => a.x - b.x);
   let at = -1;
   const move = (by) => {

@@ -38,11 +38,20 @@ function enableSearch(input, list) {
   function update() {
     const query = input.value.trim();
     const found = query ? matching(query) : [];
-    options = found.slice(0, MATCHES).map(({ key, name, kind }, k) =>
-      element("li", { id: `match-${k}`, role: "option", "data-subject": key }, element("span", {}, name), element("small", {}, kind)),
-    );
+    options = found
+      .slice(0, MATCHES)
+      .map(({ key, name, kind }, k) =>
+        element(
+          "li",
+          { id: `match-${k}`, role: "option", "data-subject": key },
+          element("span", {}, name),
+          element("small", {}, kind),
+        ),
+      );
     const rest = found.length - options.length;
-    const remark = !found.length ? "Nothing has that name." : rest > 0 && `${decimal(rest)} more match. Type more of the name.`;
+    const remark = !found.length
+      ? "Nothing has that name."
+      : rest > 0 && `${decimal(rest)} more match. Type more of the name.`;
     list.replaceChildren(...options);
     if (remark) list.append(element("li", { role: "presentation" }, element("small", {}, remark)));
     setOpen(Boolean(query));

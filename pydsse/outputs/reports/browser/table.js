@@ -1,12 +1,21 @@
 // A `Table` of contents.py. It holds every row, sorts them all, and shows a page of them.
 
 const PAGE_ROWS = innerWidth < 600 ? 5 : 10; // a phone shows each row as a list
+const LONG_TEXT = 24; // characters, from which a figure gets a line of its own in a list
+const EVENT = "#7b4fc0";
 const collator = new Intl.Collator("en", { numeric: true });
 
 /** A bar as long as the whole run. Each stretch is a start, an end and a colour. */
 function strip(label, ground, stretches) {
   const [width, [start, end]] = [300, report.time.whole];
-  const canvas = element("canvas", { class: "strip", width, height: 1, role: "img", "aria-label": label, style: `background: ${ground}` });
+  const canvas = element("canvas", {
+    class: "strip",
+    width,
+    height: 1,
+    role: "img",
+    "aria-label": label,
+    style: `background: ${ground}`,
+  });
   const context = canvas.getContext("2d");
   for (const [from, to, colour] of stretches) {
     const [left, right] = [from, to].map((time) => (width * (time - start)) / (end - start));
@@ -18,12 +27,13 @@ function strip(label, ground, stretches) {
 
 /** The formats that are drawn rather than written. */
 const DRAWINGS = {
-  stretch: ([from, to]) => strip("Its place in the whole run", FAINT, [[from, to, "#7b4fc0"]]),
+  stretch: ([from, to]) => strip("Its place in the whole run", FAINT, [[from, to, EVENT]]),
   strip(channel) {
     const { left, right, breaks } = report.time;
     const missing = envelope("missing", channel);
     const suspects = envelope("suspects", channel);
-    const where = (passes, colour) => report.time.runs(passes).map(([first, stop]) => [left[first], right[stop - 1], colour]);
+    const where = (passes, colour) =>
+      report.time.runs(passes).map(([first, stop]) => [left[first], right[stop - 1], colour]);
     return strip("Gaps and suspects over time", "#d5e6dc", [
       ...where((span) => missing.high[span], "#a3b0b2"),
       ...where((span) => missing.low[span], MUTED),
@@ -49,7 +59,12 @@ class SortedTable {
     this.back = button("‹", () => this.turn(-1), { "aria-label": "Previous rows" });
     this.next = button("›", () => this.turn(1), { "aria-label": "Next rows" });
     const turns = this.order.length > PAGE_ROWS && element("div", { class: "buttons" }, this.back, this.next);
-    const parts = [element("h3", {}, table.title), caption(table.text), this.grid, element("div", { class: "pager" }, this.count, turns)];
+    const parts = [
+      element("h3", {}, table.title),
+      caption(table.text),
+      this.grid,
+      element("div", { class: "pager" }, this.count, turns),
+    ];
     place.append(...parts.filter(Boolean));
     this.draw();
     document.addEventListener("selection", () => this.markSelection());
@@ -86,7 +101,11 @@ class SortedTable {
     const cells = this.columns.map((column, k) => {
       const drawing = DRAWINGS[column.format.style];
       const content = drawing ? drawing(column.values[row]) : formatted(column.values[row], column.format);
-      const kinds = [column.format.style === "text" && "text", (drawing || content.length > 24) && "wide", column.tones[row]];
+      const kinds = [
+        column.format.style === "text" && "text",
+        (drawing || content.length > LONG_TEXT) && "wide",
+        column.tones[row],
+      ];
       const attributes = { class: kinds.filter(Boolean).join(" "), "data-heading": column.heading };
       return element("td", attributes, isLinked && k === 0 ? linkTo(key, content) : content);
     });
@@ -100,7 +119,10 @@ class SortedTable {
     const rows = this.order.slice(this.first, this.first + PAGE_ROWS);
     for (const body of [...this.grid.tBodies]) body.remove();
     this.grid.append(...rows.map((row) => this.row(row)));
-    const shown = total > PAGE_ROWS ? `Rows ${decimal(this.first + 1)} to ${decimal(this.first + rows.length)} of ${decimal(total)}.` : "";
+    const shown =
+      total > PAGE_ROWS
+        ? `Rows ${decimal(this.first + 1)} to ${decimal(this.first + rows.length)} of ${decimal(total)}.`
+        : "";
     const rest = this.table.rest.split("`").map((part, k) => (k % 2 ? element("code", {}, part) : part));
     this.count.replaceChildren(shown, " ", ...rest);
     this.back.disabled = this.first === 0;
@@ -115,8 +137,11 @@ class SortedTable {
     }
   }
 
+  /** A table that is too wide first breaks its names anywhere, and then becomes a list. */
   fit() {
-    this.place.classList.remove("stacked");
-    this.place.classList.toggle("stacked", this.grid.offsetWidth > this.count.parentElement.offsetWidth);
+    this.place.classList.remove("tight", "stacked");
+    for (const remedy of ["tight", "stacked"]) {
+      if (this.grid.offsetWidth > this.count.parentElement.offsetWidth) this.place.classList.add(remedy);
+    }
   }
 }

@@ -38,7 +38,10 @@ class TimeChart {
     this.plot.element.addEventListener("mousemove", (event) => this.point(event));
     this.drawn = this.draw().then((graph) => {
       graph.on("plotly_doubleclick", reset);
-      graph.on("plotly_relayout", (change) => "xaxis.range[0]" in change && this.show(graph.layout.xaxis.range.map(timeOf)));
+      graph.on(
+        "plotly_relayout",
+        (change) => "xaxis.range[0]" in change && this.show(graph.layout.xaxis.range.map(timeOf)),
+      );
     });
   }
 
@@ -74,7 +77,8 @@ class TimeChart {
     const banded = this.lines.find((line) => line.band?.some(isFinite));
     if (banded) entries.push({ label: "95% band", colour: translucent(banded.colour, 0.2), shape: "area" });
     if (this.chart.limits.length) entries.push({ label: "limit", colour: ALARM, shape: "dashes" });
-    for (const { label, colour } of this.flags) entries.push({ label, colour, shape: "area" });
+    const flags = new Map(this.flags.map(({ label, colour }) => [colour, label.endsWith("event") ? "event" : label]));
+    for (const [colour, label] of flags) entries.push({ label, colour, shape: "area" });
     if (report.time.breaks.size) entries.push({ label: "no rows", colour: NO_ROWS, shape: "area" });
     return legend(entries);
   }
@@ -129,7 +133,12 @@ class TimeChart {
       ...shown.filter((line) => line.style !== "estimate").flatMap((line) => readingTraces(line, range, spans.length)),
     ];
     const line = { color: ALARM, width: 1, dash: "dash" };
-    const ticks = { ticks: "outside", tickcolor: RULE, tickangle: 0, nticks: Math.ceil(this.plot.element.clientWidth / 85) };
+    const ticks = {
+      ticks: "outside",
+      tickcolor: RULE,
+      tickangle: 0,
+      nticks: Math.ceil(this.plot.element.clientWidth / 85),
+    };
     if (time.count === 1) Object.assign(ticks, { tickvals: time.text.middle, ticktext: [literal(time.describe(0))] });
     return this.plot.draw(traces, {
       hovermode: false,
@@ -195,12 +204,21 @@ class TimeChart {
     const digits = clamp(-Math.ceil(Math.log10(resolution) - 1e-6), 0, 8);
     const spread = (least, most, places) => [...new Set([decimal(least, places), decimal(most, places)])].join(" to ");
     const row = (value, ...details) =>
-      element("div", {}, swatch(colour, SHAPES[style]), `${label}: `, value, details.filter(Boolean).map((text) => element("small", {}, text)));
+      element(
+        "div",
+        {},
+        swatch(colour, SHAPES[style]),
+        `${label}: `,
+        value,
+        details.filter(Boolean).map((text) => element("small", {}, text)),
+      );
     if (isNaN(low[span])) {
       if (style === "suspects") return null;
       return row(dead?.[span] ? "no supply" : style === "readings" ? "no reading" : "no value");
     }
-    const volts = base_volts ? ` (${spread(low[span] * base_volts, high[span] * base_volts, +(base_volts < 1000))} V)` : "";
+    const volts = base_volts
+      ? ` (${spread(low[span] * base_volts, high[span] * base_volts, +(base_volts < 1000))} V)`
+      : "";
     return row(
       [element("b", {}, `${spread(low[span], high[span], digits)} ${this.chart.unit}`), volts],
       isFinite(band?.[span]) && `95% band ${spread(low[span] - band[span], high[span] + band[span], digits)}`,
@@ -213,7 +231,12 @@ class TimeChart {
     const { left, top, width, height } = this.plot.area;
     const [start, end] = this.range;
     const [x0, x1] = [from, to].map((time) => left + width * clamp((time - start) / (end - start), 0, 1));
-    Object.assign(this.plot.cursor.style, { left: `${x0}px`, top: `${top}px`, width: `${x1 - x0}px`, height: `${height}px` });
+    Object.assign(this.plot.cursor.style, {
+      left: `${x0}px`,
+      top: `${top}px`,
+      width: `${x1 - x0}px`,
+      height: `${height}px`,
+    });
     this.plot.cursor.hidden = false;
     this.plot.showTip({ x: (x0 + x1) / 2, y: top + height / 2, foot: top + height }, ...lines);
   }

@@ -27,14 +27,28 @@ function bandTraces({ low, high, band, colour }) {
   if (!band) return [];
   const runs = report.time.runs((span) => !isNaN(low[span] + band[span]));
   const style = { fillcolor: translucent(colour, 0.18), line: { width: 0 } };
-  return [between(runs, (span) => low[span] - band[span], (span) => high[span] + band[span], style)];
+  return [
+    between(
+      runs,
+      (span) => low[span] - band[span],
+      (span) => high[span] + band[span],
+      style,
+    ),
+  ];
 }
 
 function estimateTraces({ low, high, colour }) {
   const runs = report.time.runs((span) => !isNaN(low[span]));
   if (report.time.isThinned) {
     const style = { fillcolor: translucent(colour, 0.55), line: { color: colour, width: 0.8 } };
-    return [between(runs, (span) => low[span], (span) => high[span], style)];
+    return [
+      between(
+        runs,
+        (span) => low[span],
+        (span) => high[span],
+        style,
+      ),
+    ];
   }
   const points = runs.flatMap((run) => [...outline(run, (span) => low[span]), null]);
   return [scatter(points, { mode: "lines", line: { color: colour, width: 1.5 } })];
@@ -49,7 +63,8 @@ function readingTraces({ low, high, colour, style, mean_ms }, [bottom, top], spa
     if (isNaN(low[span])) continue;
     const isLevel = mean_ms > time.right[span] - time.left[span] && style === "readings";
     for (const value of new Set([low[span], high[span]])) {
-      if (isLevel && bottom <= value && value <= top) levels.push(...outline([span, span + 1], () => value, true), null);
+      if (isLevel && bottom <= value && value <= top)
+        levels.push(...outline([span, span + 1], () => value, true), null);
       else dots.push([time.text.middle[span], value]);
     }
   }
@@ -65,7 +80,10 @@ function readingTraces({ low, high, colour, style, mean_ms }, [bottom, top], spa
   };
   const inset = 0.02 * (top - bottom);
   const pinned = dots.map((dot) => (arrow(dot) ? [dot[0], clamp(dot[1], bottom + inset, top - inset)] : dot));
-  return [scatter(levels, { mode: "lines", line: { color: colour, width: 1.8 } }), scatter(pinned, { mode: "markers", marker })];
+  return [
+    scatter(levels, { mode: "lines", line: { color: colour, width: 1.8 } }),
+    scatter(pinned, { mode: "markers", marker }),
+  ];
 }
 
 /** Shades stretches of time, given as pairs of texts, from a height between 0 and 1 to the top. */
