@@ -32,7 +32,6 @@ def summarise(tally: Tally, model: str) -> Summary:
         "end": end,
         "nodes": len(tally.feeder.nodes),
         "channels": len(state.meters.names),
-        "missing": float(1 - state.meters.present.sum() / max(steps * len(state.meters.names), 1)),
         "voltage_metered": state.meters.has_voltages,
         "statuses": dict(zip(STATUSES, calendar.statuses.tolist(), strict=True)),
         "failed_times": _times(tally, calendar.failed),
