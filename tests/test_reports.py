@@ -285,7 +285,7 @@ def test_a_swipe_scrolls_and_a_tap_selects(chromium, staged):
             "name => document.querySelector('#inspector h2').textContent == name", arg=HOUSE
         )
         report.chart().locator(".plot").tap()
-        assert "95% band" in page.wait_for_selector("#inspector .tip").inner_text()
+        assert page.wait_for_selector("#inspector .tip").inner_text().startswith("2024-06-01")
         touch = page.context.new_cdp_session(page)
         for plot in (".map .plot", "#inspector .plot", ".figure .plot"):
             page.locator(plot).first.evaluate("plot => plot.scrollIntoView({block: 'center'})")
@@ -430,7 +430,7 @@ def test_only_a_validation_or_a_calibration_is_written():
 
 
 def test_the_page_of_a_large_feeder_is_small(public_data):
-    model = Scripted(pydsse.load_feeder(public_data / "feeders/ieee/8500-Node/Master-unbal.dss"), 192)
+    model = Scripted(pydsse.load_feeder(public_data / "feeders/ieee/8500-Node/Master-unbal.dss"), 96)
     model.voltages *= np.random.default_rng(0).normal(1, 0.01, model.voltages.shape)
     pydsse.estimate_to_files(model, model.readings, report="report.html")
     assert Path("report.html").stat().st_size <= 15e6

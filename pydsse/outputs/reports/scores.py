@@ -148,7 +148,7 @@ def _sweep(
     labels = {"missing": "readings missing", "noise": "noise on P and Q"}
     layout = {
         "xaxis": axis(labels[varied], tickformat=".3~%"),
-        "yaxis": axis("mean error of |V| [pu]", type="log", tickformat=".1~e"),
+        "yaxis": axis("mean error of |V| [pu]", type="log", tickformat=".1~e", dtick="D2"),
     }
     also = "" if rows[0][held] is None else f", with {100 * least:g}% {labels[held]}"
     return Figure(f"Error against {labels[varied]}{also}", traces, layout, Format("percent", 1), SIGNIFICANT)
