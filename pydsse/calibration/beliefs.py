@@ -14,6 +14,7 @@ WRONG_LABEL = 0.005
 WRONG_CLOCK = 0.002
 WRONG_SIGN = 0.002
 WRONG_GAIN = 0.003
+WRONG_MULTIPLIER = 0.001
 UNDER_RECORDING = 0.01
 STOPPED = 0.2  # of a meter that records next to nothing
 GENERATION = 0.05
@@ -25,7 +26,9 @@ CHANGED = 0.001  # that an error began or ended during the history
 # Sizes of errors, as natural logarithms. Each is as likely as the next.
 VOLTAGE_GAINS = np.geomspace(0.005, 0.15, 100)
 FLOW_GAINS = np.geomspace(0.1, 2.5, 100)
-POWER_GAINS = np.geomspace(0.3, 2.5, 100)  # of a customer's meter
+UNRECORDED = np.geomspace(0.3, 2.5, 100)  # of a customer's power, against what the meter records
+MULTIPLIERS = np.geomspace(0.65, 2.5, 100)  # by which it records too much: a wrong one is 2 or more
+POWER_TOLERANCE = 0.1  # of such a size: the likeness of neighbours' habits alone can shift it so far
 LEAST_DATED_GAIN = 0.4  # a smaller change in a customer's effect could be one of power factor
 TAP_STEPS = ((0.025, 0.35), (0.05, 0.15))  # off the script's, each way; its share of the probability
 

@@ -55,7 +55,7 @@ def diagnose(history: History, progress: Progress = silent) -> Diagnosis:
     after = model.misfit(flow, residual)
     findings += Wording(model, before, after).findings()
     findings += equipment.capacitors(search, flow)
-    findings += equipment.regulators(model, flow)
+    findings += equipment.regulators(search, flow)
 
     def volts(values: np.ndarray) -> pd.DataFrame:
         names = np.array(model.channels.names)[model.is_voltage]

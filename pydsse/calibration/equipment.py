@@ -26,6 +26,7 @@ _FEWEST_BLOCKS = 3  # in which a bank must be seen not to be as it should
 _SET_POINTS = np.arange(-8, 8.1, 0.25)  # volts from the script's, on the relay's 120
 _COMPENSATIONS = ((0, 0), (1, 2), (2, 2), (2, 4), (3, 6), (4, 4), (5, 10), (6, 6), (8, 8))  # R and X in volts
 _OWN_COMPENSATION = 0.7  # the probability that the script's is right, if another setting is wrong
+_COMPENSATION_ERROR = 0.05  # of the compensator's volts, from the current's unmetered parts
 _USUAL = (0.1, 0.9)  # quantiles that leave out the intervals in which a tap was on its way
 
 
@@ -173,26 +174,24 @@ def _of_phase(values: np.ndarray, phase: int | str) -> np.ndarray:
     return getattr(values, {"avg": "mean"}.get(phase, phase))(axis=1)
 
 
-def regulators(model: Model, flow: Linearisation) -> Iterator[Finding]:
+def regulators(search: Search, flow: Linearisation) -> Iterator[Finding]:
     """A regulator keeps its relay's voltage in its band. Settings are as likely as the fitted voltages keep to theirs."""
-    feeder, table = flow.feeder, flow.feeder.control_table
-    declared = model.history.sensors.sigma(model.size) / model.size
+    model, feeder, table = search.model, flow.feeder, flow.feeder.control_table
+    prior_variance = search.mean_variance
+    information = _of_means(search.trunk, search.flow.by_shared[:, search.trunk.channels])[1]
+    covariance = np.diag(prior_variance) - prior_variance[:, None] * information * prior_variance
     for setting in feeder.regulators:
         if not setting.active or setting.control < 0:
             continue
-        row, step = (
-            model.of_controls.start + model.controls.searchsorted(setting.control),
-            table.step[setting.control],
-        )
-        witnesses = model.is_voltage & (np.abs(flow.by_shared[row]) > 0.4)
-        tap = flow.steps.state[:, setting.control]
+        tap, step = flow.steps.state[:, setting.control], table.step[setting.control]
         free = (tap > table.lowest[setting.control] + step) & (tap < table.highest[setting.control] - step)
-        if not witnesses.any() or free.sum() < _FEWEST_BLOCKS * bands.BLOCK:
+        level = flow.levels_by_shared(np.array(setting.ends)).mean(axis=1)
+        doubt = np.sqrt(max(level @ covariance @ level, 0) / step**2 + assumed.POSITION_TOLERANCE**2)
+        if doubt > 1 or free.sum() < _FEWEST_BLOCKS * bands.BLOCK:  # no meter shows where its tap is
             continue
-        doubt = np.hypot(
-            declared[witnesses].mean() / np.sqrt(witnesses.sum()) / step, assumed.POSITION_TOLERANCE
-        )
         parts = _across(flow, setting.ends), _currents(flow, feeder.sensed_currents(setting))
+        compensation = abs(complex(setting.r, setting.x)) * np.abs(parts[1]).mean() / setting.ctprim
+        doubt = np.hypot(doubt, _COMPENSATION_ERROR * compensation / setting.vreg / step)
         probes = np.hstack([*parts, _across(flow, setting.remote_ends)])[free]
         options = [setting, *(replace(setting, r=r, x=x) for r, x in _COMPENSATIONS if not setting.bus)]
         beyond = np.array([_beyond_band(each, np.nan_to_num(probes), tap[free], step) for each in options])

@@ -10,7 +10,7 @@ from pydsse.calibration import bands, beliefs
 from pydsse.calibration.attachments import Attachment
 from pydsse.calibration.linearisation import Linearisation, scaled
 from pydsse.calibration.model import Model
-from pydsse.calibration.questions import NO_EFFECT, Inquiry, Key
+from pydsse.calibration.questions import NO_EFFECT, Inquiry, Key, Scale
 from pydsse.calibration.regression import Regression
 from pydsse.estimator.assumptions import WRONG_TAP
 from pydsse.metering.channels import parse_channels
@@ -172,7 +172,7 @@ def _taps(patch: Patch, inquiry: Inquiry) -> None:
             effect = inquiry.effect(
                 direction, np.ones((1, len(model.history))), model.channel_since[behind].min()
             )
-            inquiry.size(Key("tap", k), effect, sizes, odds, behind, _NONE, steps.min() / 2, is_linear=True)
+            inquiry.size(Key("tap", k), effect, sizes, odds, behind, _NONE, Scale(steps.min() / 2))
 
 
 def _gains(patch: Patch, inquiry: Inquiry) -> None:
@@ -199,7 +199,7 @@ def _gain(
         near = near[np.abs(near) >= least]
         sizes, odds = np.append(sizes, near), np.append(odds, np.full(len(near), odds[0] / len(near)))
     effect = inquiry.effect(patch.unit(channels), series, model.channel_since[k])
-    inquiry.size(Key("gain", k), effect, sizes, odds, channels, _NONE, 2 * least, model.is_voltage[k])
+    inquiry.size(Key("gain", k), effect, sizes, odds, channels, _NONE, Scale(2 * least, model.is_voltage[k]))
 
 
 def _signs(patch: Patch, inquiry: Inquiry) -> None:
@@ -220,14 +220,15 @@ def _sign(inquiry: Inquiry, key: Key, effect: int, channels: np.ndarray, devices
 def _recording(patch: Patch, inquiry: Inquiry) -> None:
     """A customer may draw more than the meter records, or less, or in the other direction."""
     model, power = patch.model, patch.flow.steps.power
-    sizes, odds = _both_ways(beliefs.POWER_GAINS, beliefs.WRONG_GAIN)
-    odds[sizes > 0] += beliefs.UNDER_RECORDING / len(beliefs.POWER_GAINS)
+    sizes = np.append(beliefs.UNRECORDED, -beliefs.MULTIPLIERS)
+    odds = np.repeat([beliefs.UNDER_RECORDING, beliefs.WRONG_MULTIPLIER], len(sizes) // 2) / (len(sizes) // 2)
+    scale = Scale(beliefs.LEAST_DATED_GAIN, is_linear=False, tolerance=beliefs.POWER_TOLERANCE)
     for k in patch.own_devices().tolist():
         direction = np.array([patch.by_power[k].real, patch.by_power[k].imag])
         series, own = np.array([power[:, k].real, power[:, k].imag]), np.array([k])
         channels = np.flatnonzero(model.channel_meter == model.device_meter[k])
         effect = inquiry.effect(direction, series, model.device_since[k])
-        inquiry.size(Key("recorded", k), effect, sizes, odds, channels, own, beliefs.LEAST_DATED_GAIN)
+        inquiry.size(Key("recorded", k), effect, sizes, odds, channels, own, scale)
         if inquiry.present(Key("reversed", k)) or (series[0].mean() < 0) == (
             model.feeder.nominal_power[k].real >= 0
         ):

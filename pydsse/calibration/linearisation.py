@@ -170,8 +170,14 @@ class Linearisation:
     def levels(self, ports: np.ndarray) -> np.ndarray:
         """(ports, intervals): the logarithm of the volts across each."""
         volts = self.voltages[ports[:, 0]] - self.voltages[ports[:, 1]]
-        by_shared = (self._volts_by_shared[:, ports] @ [1, -1] * _reciprocal(self.across(ports))).real
-        return 0.5 * np.log(volts.real**2 + volts.imag**2 + 1e-12) + by_shared.T @ self.further
+        return (
+            0.5 * np.log(volts.real**2 + volts.imag**2 + 1e-12)
+            + self.levels_by_shared(ports).T @ self.further
+        )
+
+    def levels_by_shared(self, ports: np.ndarray) -> np.ndarray:
+        """(unknowns, ports)."""
+        return (self._volts_by_shared[:, ports] @ [1, -1] * _reciprocal(self.across(ports))).real
 
     def fast_levels(self, ports: np.ndarray) -> np.ndarray:
         """The fastest band of their levels."""

@@ -11,6 +11,16 @@ from pydsse.metering.channels import parse_channels
 from pydsse.metering.readings import Readings
 
 
+def of_todays_network(readings: Readings, findings: list[Finding]) -> Readings:
+    """From the last change of a switch or a bank on. That moved every meter."""
+    dates = [
+        each.since
+        for each in findings
+        if each.applied and each.since and each.kind in ("switch", "capacitor")
+    ]
+    return readings[int(readings.time.searchsorted(max(dates))) :] if dates else readings
+
+
 class Mending:
     """The applied findings about meters, by channel of the readings."""
 

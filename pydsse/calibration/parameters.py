@@ -21,6 +21,7 @@ _SPREADS = {
 }
 _KINDS = list(_SPREADS)
 _ASYMMETRY = _KINDS.index("asymmetry")
+_WIDEST = 2.0  # times the assumed spread: the tails end there, since no wire is thirty times its drawn length
 _CENTRED = 3  # the first kinds, whose mean is learned too
 _LOGARITHMS = 4  # likewise, those that are logarithms of factors
 
@@ -108,4 +109,5 @@ class Parameters:
         )  # geometry bounds it
         degrees = beliefs.TAIL_DEGREES
         weight = (degrees + 1) / (degrees + (off**2 + self.variance[fitted]) / self._square[kind])
+        weight = np.maximum(weight, np.minimum(self._square / (_WIDEST**2 * self._assumed), 1)[kind])
         self._weight[fitted] = np.where(fitted < self.first_device, weight, 1)

@@ -23,6 +23,17 @@ class Key(NamedTuple):
     item: int
 
 
+class Scale(NamedTuple):
+    """How an effect's amounts are to be taken."""
+
+    least_change: float  # that is worth a date
+    is_linear: bool = True  # the effect is exact for any amount
+    tolerance: float = 0.0  # by which the model's own faults can shift an amount
+
+
+_WHOLE = Scale(0.5)  # for an effect that is there or not
+
+
 @dataclass(frozen=True)
 class Question:
     """Each option is a value, and an amount of an effect that would take the model from its present value to that."""
@@ -35,8 +46,7 @@ class Question:
     channels: np.ndarray  # whose readings it is about
     devices: np.ndarray
     is_size: bool = False  # the values are a grid of one error's sizes, and not rivals
-    least_change: float = 0.5  # the amount that is worth a date
-    is_linear: bool = True  # the effect is exact for any amount
+    scale: Scale = _WHOLE
 
 
 @dataclass(frozen=True)
@@ -103,88 +113,44 @@ class Inquiry:
         odds: np.ndarray,
         channels: np.ndarray,
         devices: np.ndarray,
-        least_change: float,
-        is_linear: bool = False,
+        scale: Scale,
     ) -> None:
         """An error of one of some `sizes`, each the logarithm of a factor."""
         values, log_prior = np.append(0, sizes), np.append(0, np.log(odds))
         effects, amounts = np.full(len(values), effect), values - self.present(key)
-        if not is_linear:  # no factor takes away more than the whole
+        if not scale.is_linear:  # no factor takes away more than the whole
             amounts = np.maximum(amounts, -1)
         self._questions.append(
-            Question(
-                key, values, effects, amounts, log_prior, channels, devices, True, least_change, is_linear
-            )
+            Question(key, values, effects, amounts, log_prior, channels, devices, True, scale)
         )
 
     def settled(self, fit: Regression) -> Outcome:
+        """Adopts the likeliest change, takes it out of the others' evidence, and so on. It also moves the fit's step."""
         outcome, questions = Outcome(), self._questions
         if not questions:
             return outcome
         evidence = Evidence(fit, Terms.joined(self._terms), len(self._terms))
-        scale = np.maximum(_dispersion(*evidence.by_block), 1)
-        first = np.cumsum([0, *(len(each.values) for each in questions)])
-        values, effects, amounts, log_prior = (
-            np.concatenate([getattr(each, name) for each in questions])
-            for name in ("values", "effects", "amounts", "log_prior")
-        )
         present = np.array([self.present(each.key) for each in questions])
-        is_size = np.array([each.is_size for each in questions])
-        is_present = values == np.repeat(present, np.diff(first))
-
-        def weighed() -> tuple[np.ndarray, np.ndarray]:
-            """Each option's log-likelihood, and each question's log-odds for a change of its answer."""
-            fits = (
-                amounts
-                * (evidence.score[effects] - amounts * evidence.information[effects] / 2)
-                / scale[effects]
-            )
-            posterior = fits + log_prior
-            wrong = (
-                np.logaddexp.reduceat(np.where(values == 0, -np.inf, posterior), first[:-1])
-                - posterior[first[:-1]]
-            )
-            best, held = (
-                np.maximum.reduceat(np.where(mask, posterior, -np.inf), first[:-1])
-                for mask in (~is_present, is_present)
-            )
-            return fits, np.where(is_size, np.where(present == 0, wrong, -wrong), best - held)
-
-        def answer(k: int, fits: np.ndarray, changes: bool) -> None:
-            option, found = _answer(questions[k], fits[first[k] : first[k + 1]], present[k], changes)
-            earlier = self._answers.get(questions[k].key)
-            if earlier and not changes:
-                found = replace(found, share=earlier.share, rival=earlier.rival)
-            outcome.answers[questions[k].key] = found
-            if found.value != present[k]:
-                evidence.adopt(effects[first[k] + option], amounts[first[k] + option])
-
-        def close(question: Question) -> None:
-            for k, other in enumerate(questions):
-                if is_open[k] and _overlap(question, other):
-                    is_open[k] = False
-
-        is_open = np.ones(len(questions), bool)
-        fits, odds = weighed()
-        outcome.dated = self._date(evidence, odds.max())
-        if outcome.dated:
-            close(outcome.dated[0])
-        while (gains := np.where(is_open, odds, 0)).max() > 0:
-            k = int(gains.argmax())
-            answer(k, fits, True)
-            fits, odds = weighed()
-            rivals = np.flatnonzero((gains > 0) & (odds < 0) & (present == 0) & (np.arange(len(odds)) != k))
+        options = _Options(questions, present, evidence)
+        outcome.dated = self._date(evidence, options.odds.max())
+        # One change of a meter's story is enough for a round: the effects of the others were worked out without it.
+        is_open = np.array([not (outcome.dated and _overlap(outcome.dated[0], each)) for each in questions])
+        while (odds := np.where(is_open, options.odds, 0)).max() > 0:
+            k = int(odds.argmax())
+            answer = options.answer(k, changes=True)
+            is_open[k] = False
+            rivals = np.flatnonzero(is_open & (odds > 0) & (options.odds < 0) & (present == 0))
             if len(rivals):  # vast odds are inexact, so they are compared as under Student's t
-                key, share = (
-                    questions[k].key,
-                    scipy.special.softmax(_STRETCHES * np.log1p(gains[[k, *rivals]] / _STRETCHES))[0],
-                )
-                rival = questions[rivals[gains[rivals].argmax()]].key
-                outcome.answers[key] = replace(outcome.answers[key], share=share, rival=rival)
-            close(questions[k])
-            is_open[k], outcome.changed = False, True
-        for k in np.flatnonzero(is_open & ((present != 0) | ~is_size)).tolist():
-            answer(k, fits, False)
+                shares = scipy.special.softmax(_STRETCHES * np.log1p(odds[[k, *rivals]] / _STRETCHES))
+                answer = replace(answer, share=shares[0], rival=questions[rivals[shares[1:].argmax()]].key)
+            outcome.answers[questions[k].key], outcome.changed = answer, True
+            is_open &= [not _overlap(questions[k], each) for each in questions]
+        for k in np.flatnonzero(is_open & ((present != 0) | ~options.is_size)).tolist():
+            key, answer = questions[k].key, options.answer(k, changes=False)
+            if earlier := self._answers.get(key):
+                answer = replace(answer, share=earlier.share, rival=earlier.rival)
+            outcome.answers[key] = answer
+            outcome.changed |= abs(answer.value - present[k]) > beliefs.POWER_TOLERANCE
         return outcome
 
     def _date(self, evidence: Evidence, to_beat: float) -> tuple[Question, int] | None:
@@ -213,8 +179,56 @@ class Inquiry:
         to_beat = max(to_beat, 0)
         for question in self._questions:
             for effect in question.effects[-1:] if question.is_size else question.effects:
-                if change[effect] > question.least_change and log_odds[effect] > to_beat:
+                if change[effect] > question.scale.least_change and log_odds[effect] > to_beat:
                     found, to_beat = (question, int(cut[effect, 0] + 1) * bands.BLOCK), log_odds[effect]
+        return found
+
+
+class _Options:
+    """Those of some questions, end to end. `odds` has each question's log-odds for a change of its `present` value."""
+
+    def __init__(self, questions: list[Question], present: np.ndarray, evidence: Evidence) -> None:
+        self._questions, self._present, self._evidence = questions, present, evidence
+        counts = [len(each.values) for each in questions]
+        self._first = np.cumsum([0, *counts])
+        self._values, self._effects, self._amounts, self._log_prior = (
+            np.concatenate([getattr(each, name) for each in questions])
+            for name in ("values", "effects", "amounts", "log_prior")
+        )
+        self.is_size = np.array([each.is_size for each in questions])
+        self._is_present = self._values == np.repeat(present, counts)
+        # An amount is known no better than stretches of time agree on it, and some no better than a tolerance.
+        self._dispersion = np.maximum(_dispersion(*evidence.by_block), 1)[self._effects]
+        self._tolerated = (
+            np.repeat([each.scale.tolerance for each in questions], counts) ** 2
+            * evidence.information[self._effects]
+        )
+        self._weigh()
+
+    def _weigh(self) -> None:
+        score, information = self._evidence.score[self._effects], self._evidence.information[self._effects]
+        fits = self._amounts * (score - self._amounts * information / 2)
+        self._fits = fits / (self._dispersion + self._tolerated)
+        # The tolerance decides whether a change is made, but not which of two explains more.
+        odds = self._odds(self._fits)
+        self.odds = np.where(odds > 0, np.maximum(odds, self._odds(fits / self._dispersion)), odds)
+
+    def _odds(self, fits: np.ndarray) -> np.ndarray:
+        posterior, first = fits + self._log_prior, self._first[:-1]
+        wrong = (
+            np.logaddexp.reduceat(np.where(self._values == 0, -np.inf, posterior), first) - posterior[first]
+        )
+        best = np.maximum.reduceat(np.where(self._is_present, -np.inf, posterior), first)
+        held = np.maximum.reduceat(np.where(self._is_present, posterior, -np.inf), first)
+        return np.where(self.is_size, np.where(self._present == 0, wrong, -wrong), best - held)
+
+    def answer(self, k: int, changes: bool) -> Answer:
+        """To one question. The others are then weighed as if the model had it."""
+        first, stop = self._first[k : k + 2]
+        option, found = _answer(self._questions[k], self._fits[first:stop], self._present[k], changes)
+        if found.value != self._present[k]:
+            self._evidence.adopt(self._effects[first + option], self._amounts[first + option])
+            self._weigh()
         return found
 
 
@@ -242,7 +256,7 @@ def _answer(question: Question, fits: np.ndarray, present: float, changes: bool)
     runner_up = np.where(np.arange(len(values)) == option, -np.inf, log_posterior).argmax()
     sigmas = np.sqrt(2 * max(fits[option] - fits[0], 0))
     value = values[option]
-    if value and not question.is_linear:
+    if value and not question.scale.is_linear:
         value = present + float(damped(value - present))
     return option, Answer(value, probability, 1 - posterior[0], values[runner_up], sigmas)
 

@@ -68,21 +68,24 @@ class Search:
         return np.vstack([model.demand.variances()[0], shared.T**2])
 
     def run(self, progress: Progress) -> None:
-        parameters = self.model.parameters
+        """After the first rounds, only the patches whose answers still change are fitted again."""
+        model, parameters = self.model, self.model.parameters
+        due = np.ones(len(model.patches.channels), bool)
         for turn in range(MOST_ROUNDS):
             progress("calibrating", turn, MOST_ROUNDS)
             self._linearise()
-            changed = False
-            for number in range(len(self.model.patches.channels)):
+            due[0] = True  # it follows the shared unknowns
+            for number in np.flatnonzero(due | (turn < FEWEST_ROUNDS)).tolist():
                 which = np.flatnonzero(parameters.patch == number)
                 if number == turn == 0:  # the trunk's impedances would take up the services' errors
                     which = _NOTHING
                 patch = self._fit(number, which)
-                changed |= self.model.accept(inquire(patch, turn == 0).settled(patch.fit))
-                self.model.stopped |= stopped_meters(patch)
+                due[number] = model.accept(inquire(patch, turn == 0).settled(patch.fit))
+                model.stopped |= stopped_meters(patch)
                 parameters.update(number, which, patch.fit)
-            parameters.learn()
-            if turn + 1 >= FEWEST_ROUNDS and not changed:
+            if turn < FEWEST_ROUNDS:
+                parameters.learn()
+            if turn + 1 >= FEWEST_ROUNDS and not due.any():
                 break
         progress("calibrating", 1, 1)
 

@@ -8,13 +8,14 @@ from pathlib import Path
 from pydsse.calibration.diagnosis import diagnose
 from pydsse.calibration.finding import COLUMNS, Finding, tabulated
 from pydsse.calibration.history import History
-from pydsse.calibration.mending import Mending
+from pydsse.calibration.mending import Mending, of_todays_network
 from pydsse.calibration.proof import proven
 from pydsse.calibration.result import Calibration
 from pydsse.calibration.validation import on_feeder
 from pydsse.errors import InputError, PydsseWarning
 from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.grid.feeder import Feeder
+from pydsse.metering.readings import Readings
 from pydsse.models.store import write_model
 from pydsse.models.train import history_facts
 from pydsse.opendss import corrections
@@ -83,10 +84,9 @@ def calibrate(
         sources = readings if isinstance(readings, list | tuple) else [readings]
         staging.check_not_input(out, [*files_of(original), *sources, sensors])
 
-    whole = read_plausible(readings, original, sensors, layout)
-    history = History.of(whole)
+    history, recent = _read(read_plausible(readings, original, sensors, layout))
     diagnosis = diagnose(history, progress)
-    recent = whole[-max(MOST_READINGS * len(whole) // sum(each.values.size for each in whole.series), 1) :]
+    recent = of_todays_network(recent, diagnosis.findings)
     mending = Mending(diagnosis.model, diagnosis.findings, recent)
     mended = mending.mended(recent)
 
@@ -120,6 +120,17 @@ def calibrate(
         modelled_before=diagnosis.modelled_before,
         modelled_after=diagnosis.modelled_after,
     )
+
+
+def _read(whole: Readings) -> tuple[History, Readings]:
+    """Also the latest readings. They are copied where that lets the rest of a long history be freed."""
+    steps = MOST_READINGS * len(whole) // max(sum(each.values.size for each in whole.series), 1)
+    history, recent = History.of(whole), whole[-max(steps, 1) :]
+    if steps < len(whole):
+        recent = replace(
+            recent, series=tuple(replace(each, values=each.values.copy()) for each in recent.series)
+        )
+    return history, recent
 
 
 def _comment(finding: Finding) -> str:
