@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,17 @@ from scripted import Scripted
 
 import pydsse
 from pydsse import InputError, estimate_to_files
+from pydsse.estimator.events import incidents_table
 
+OUTAGE = {
+    "hours": 0.25,
+    "kind": "outage",
+    "likeliest": "line.692675",
+    "element": "line.692675.2",
+    "probability": 1.0,
+    "customers": 1,
+    "kw": 68.0,
+}
 STORED = Path(__file__).parent / "stored"
 DEVICES = "\n".join(
     [
@@ -154,6 +165,16 @@ def test_what_a_case_refuses(opendss):
         pydsse.write_case(estimate, "case")
     with pytest.raises(InputError, match="--case"):
         estimate_to_files(model, model.readings, at="2024-10-27 01:00")
+
+
+def test_a_phase_that_a_delta_feeds_back_is_without_supply():
+    model = Scripted(pydsse.load_feeder("ieee13"), 2)
+    estimate = pydsse.estimate(model, model.readings)
+    estimate.voltages[:, estimate.nodes.index("675.2")] *= 0.3
+    incidents = incidents_table(estimate.time[:1], [OUTAGE])
+    row = pydsse.to_frame(replace(estimate, incidents=incidents), "assets").set_index("name").loc["load.675b"]
+    assert (row["hours_without_supply"], row["hours_outside"]) == (0.25, 0.25)
+    assert row["lowest_time"] == estimate.time[1]
 
 
 RING = """clear

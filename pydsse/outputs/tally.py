@@ -16,7 +16,7 @@ from pydsse.outputs.event_log import EventLog
 from pydsse.outputs.excursions import Excursions, Record, Series, Steps, any_by_owner
 from pydsse.outputs.loading import Loading
 from pydsse.outputs.standards import Ansi, En50160
-from pydsse.outputs.voltage_limits import Customers, Limits, Points
+from pydsse.outputs.voltage_limits import Customers, Limits, Points, supplied_voltages
 
 LISTED = 100  # things or steps in a summary's lists
 SUPPLY_IN_DOUBT = 0.1  # per unit: so wide a sigma means that the node may be dead, not that it may be low
@@ -146,8 +146,9 @@ class Tally:
         state.meters.add(estimate, readings)
         state.events.add(estimate)
 
+        voltages = supplied_voltages(estimate)
         nodes, customers = (
-            Series(points.of(estimate), points.sigma(estimate))
+            Series(points.per_unit(voltages), points.sigma(estimate))
             for points in (self.points, self.customers.points)
         )
         state.nodes.add(nodes, steps, np.arange(len(self.points.names)), low, high, SUPPLY_IN_DOUBT)
@@ -157,7 +158,7 @@ class Tally:
             state.hours_without_supply[owners] += np.einsum("t,tk->k", steps.hours, dead)
         if verdicts := self.verdicts:
             verdicts.add(self.customers, customers.values, steps)
-        state.unbalance.add(np.fmax, Series(self._unbalance(estimate.voltages)), steps.time)
+        state.unbalance.add(np.fmax, Series(self._unbalance(voltages)), steps.time)
         if estimate.power is None:
             return Judged(nodes, customers, None, None)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pydsse.errors import InputError
+from pydsse.estimator.assumptions import SUPPLIED_VOLTAGE
 from pydsse.estimator.interface import Estimate
 from pydsse.grid.feeder import Feeder
 from pydsse.grid.matrices import GROUND
@@ -27,6 +28,16 @@ class Limits:
     def margin(self, per_unit: np.ndarray) -> np.ndarray:
         """The distance to the nearer limit, negative outside."""
         return np.minimum(per_unit - self.low, self.high - per_unit)
+
+
+def supplied_voltages(estimate: Estimate) -> np.ndarray:
+    """With 0 V where an outage has cut the supply, though other phases feed some back through a delta."""
+    if estimate.incidents is None or estimate.incidents.empty:
+        return estimate.voltages
+    feeder, incidents = estimate.feeder, estimate.incidents
+    in_outage = estimate.time.isin(incidents["time"][incidents["kind"] == "outage"])
+    is_low = np.abs(estimate.voltages) < SUPPLIED_VOLTAGE * np.abs(feeder.voltages) * feeder.phase_nodes
+    return np.where(is_low & in_outage[:, None], 0, estimate.voltages)
 
 
 class Points:
@@ -67,7 +78,7 @@ class Points:
         return volts
 
     def of(self, estimate: Estimate) -> np.ndarray:
-        return self.per_unit(estimate.voltages)
+        return self.per_unit(supplied_voltages(estimate))
 
     def sigma(self, estimate: Estimate) -> np.ndarray | None:
         """(steps, points) per unit, if the estimator gives it."""
