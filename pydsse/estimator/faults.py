@@ -107,8 +107,13 @@ def solve_robustly(
 
 
 def log_probability(problem: Problem, given: Observations) -> np.ndarray:
-    """Of each step's readings in a survey, together with their likeliest faults."""
-    return _likeliest(problem, given, Faults.none(problem, np.arange(len(given))), False, None)[1]
+    """Of each step's readings in a survey, together with their likeliest faults. Where no solve settles, one step of it serves."""
+    _, found = _likeliest(problem, given, Faults.none(problem, np.arange(len(given))), False, None)
+    if len(failed := np.flatnonzero(~np.isfinite(found))):
+        step = problem.linearised(given[failed], ("log_determinant", "count"))
+        step.change[:] = 0
+        found[failed] = step.log_evidence
+    return found
 
 
 def _likeliest(

@@ -115,12 +115,6 @@ class Problem:
         return Observations(values, state=np.tile(self.prior.controls.usual, (len(values), 1)))
 
     @cached_property
-    def log_evidence_of_nothing(self) -> float:
-        """The network's constant in every marginal likelihood."""
-        nothing = self.usual_steps(np.full(len(self.channels), np.nan))
-        return float(self.judge(nothing, ("log_determinant", "count"), decided=False).log_evidence[0])
-
-    @cached_property
     def prediction_variance(self) -> np.ndarray:
         """By channel: of a reading about what a survey predicts from all the others."""
         found = self._usually(self.gaussian, ("expected_variance", "noise_variance"))

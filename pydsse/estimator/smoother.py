@@ -87,10 +87,10 @@ class Problems:
     def of(self, table: Table, parent: Table | None = None) -> Problem:
         within, samples_within = None, np.full(len(table.columns), np.inf)
         if parent is not None:
-            within, samples_within = (
-                parent.hours,
-                parent.samples[np.searchsorted(parent.columns, table.columns)],
-            )
+            within = parent.hours
+            samples_within[np.isin(table.columns, parent.columns)] = parent.samples[
+                np.isin(parent.columns, table.columns)
+            ]
         key = (
             table.hours,
             within,
@@ -504,10 +504,15 @@ def _observations(problem: Problem, table: Table, parent: Solved | None, state: 
     if parent is None:
         noise += problem.service_noise(table.values)
     else:
-        above, rows, found = np.searchsorted(parent.table.columns, table.columns), table.parent, parent.found
+        rows, found = table.parent, parent.found
+        # A report of a state has no mean, so it takes any column and ignores it.
+        above = np.searchsorted(parent.table.columns, table.columns).clip(max=len(parent.table.columns) - 1)
         residual = parent.problem.residual(parent.table.values, found.expected)[:, above]
         unusable = (
-            parent.faults.mask(len(parent.table))[:, above] | np.isnan(residual) | ~found.converged[:, None]
+            parent.faults.mask(len(parent.table))[:, above]
+            | np.isnan(residual)
+            | ~found.converged[:, None]
+            | problem.is_report
         )
         given.values = table.values - np.where(unusable, 0, residual * problem.meters.gain)[rows]
         if (unusable[rows] & ~np.isnan(table.values) & ~problem.is_report).any():

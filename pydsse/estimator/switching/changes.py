@@ -105,6 +105,15 @@ class Changes:
             return rate * (assumed.SILENCES if change.kind == "silence" else 1) / HOURS_A_YEAR
         return self.reconfigurations.get(change, assumed.LOOPS) / HOURS_A_YEAR
 
+    def share_within(self, change: Change, around: Change) -> float:
+        """Of all the openings in the section of a larger outage; or 0 if it is no outage in there."""
+        inner, outer = self.section_of(change), self.section_of(around)
+        if not (change.kind == around.kind == "outage" and self._sizes[inner] < self._sizes[outer]):
+            return 0.0
+        runs = self.sections.runs
+        inside = runs.holds(outer, runs.start[np.searchsorted(runs.owner, np.arange(runs.count))])
+        return inside[inner] * self.sections.rate[inner] / max(self.sections.rate @ inside, 1e-30)
+
     def cut_off(self, state: State, places: np.ndarray) -> np.ndarray:
         """A mask of the places that an outage or a silence holds, and that no tie feeds again."""
         runs, cut = self.sections.runs, np.zeros(len(places), bool)
@@ -128,10 +137,14 @@ class Changes:
             for k, share in zip(own, shares.tolist(), strict=True)
         }
 
-    def nodes_behind(self, change: Change) -> np.ndarray:
+    def behind(self, change: Change, places: np.ndarray) -> np.ndarray:
         """A mask, for this very opening."""
-        opening = self._openings.get((change.opened, change.conductor), -1)
-        return self.sections.openings.runs.holds(opening, self.tree.start) & self.feeder.phase_nodes
+        return self.sections.openings.runs.holds(
+            self._openings.get((change.opened, change.conductor), -1), places
+        )
+
+    def nodes_behind(self, change: Change) -> np.ndarray:
+        return self.behind(change, self.tree.start) & self.feeder.phase_nodes
 
 
 def mean_hours(change: Change) -> float:

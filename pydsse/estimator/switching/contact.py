@@ -75,8 +75,15 @@ class Meters:
 class Contact:
     """Arrays are (steps, meters). `nearest` is the next word of each meter or, where `causal`, the last."""
 
-    def __init__(self, meters: Meters, readings: Readings, before: np.ndarray, causal: bool) -> None:
-        """`before` is what the meters last showed."""
+    def __init__(
+        self,
+        meters: Meters,
+        readings: Readings,
+        before: np.ndarray,
+        excused: Iterable[tuple[np.ndarray, np.ndarray]],
+        causal: bool,
+    ) -> None:
+        """`before` is what the meters last showed. `excused` are steps and meters whose darkness is accounted for."""
         self._meters, self._causal = meters, causal
         self._status = status = np.zeros((len(readings), len(meters.places)), np.int8)
         for series in readings.series:
@@ -85,9 +92,14 @@ class Contact:
             inside = (at >= 0) & (at < len(readings))
             cells = np.ix_(at[inside], columns)
             status[cells] = np.maximum(status[cells], found[inside])
-        held = _carried(np.where(status == GAP, np.int8(NOT_DUE), status), before)
+        for steps, behind in excused:
+            status[steps[:, None] & behind & _IS_DARK[status]] = UNCLEAR
+        held = _carried(status * ((status != GAP) & (status != UNCLEAR)), before)
         self._before, self.last = held[:-1], held[-1].copy()
-        self.nearest = held[1:] if causal else _carried(status[::-1], self.last)[:0:-1]
+        if causal:
+            self.nearest = np.where(status == UNCLEAR, status, held[1:])
+        else:
+            self.nearest = _carried(status[::-1], self.last)[:0:-1]
 
     def _falls(self, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """Masks of the meters that went dark, and of those that could have."""
@@ -147,22 +159,28 @@ class Contact:
         return float(found + np.log(assumed.FILLED_SHARE) * (int(filled) - int(no_volts)))
 
     def of_transition(self, step: int, old: State, new: State) -> float:
-        """Likewise of the meters that stay dark though their section is back."""
-        if old <= new and all(change.kind != "transfer" for change in new - old):
-            return 0.0
-        dark, free = _IS_DARK[self.nearest[step]], ~self._meters.inside(new)
-        back = self._meters.inside(old) & free
-        still = np.count_nonzero(dark & back) - np.count_nonzero(_IS_HEARD[self.nearest[step]] & back)
-        return -float(_log_coincidence(max(still, 0), np.count_nonzero(dark & free), np.count_nonzero(free)))
+        """Likewise of the meters that stay dark: against a section that is back, and for a part of it that is not."""
+        meters, found = self._meters, 0.0
+        if old == new or not old:
+            return found
+        dark, heard, free = _IS_DARK[self.nearest[step]], _IS_HEARD[self.nearest[step]], ~meters.inside(new)
+        for change in sorted(old):
+            back = meters.inside(frozenset([change])) & meters.inside(old) & free
+            if (still := np.count_nonzero(dark & back) - np.count_nonzero(heard & back)) > 0:
+                found -= _log_coincidence(still, np.count_nonzero(dark & free), np.count_nonzero(free))
+        left = meters.inside(new - old) & meters.inside(old - new)
+        if left.any() and (heard & meters.inside(old - new)).any():
+            found += _log_coincidence(np.count_nonzero(dark & left), np.count_nonzero(dark), len(dark))
+        return float(found)
 
     def stop_together(self, step: int, state: State) -> bool:
         """Most of a state's meters go dark at this step."""
         inside = self._meters.inside(state)
         return bool(2 * np.count_nonzero(self._falls(step)[0] & inside) > np.count_nonzero(inside))
 
-    def turn_off(self, step: int, old: State, new: State) -> bool:
+    def turn_off(self, steps: slice, old: State, new: State) -> bool:
         """Some loads in what goes off may just have turned themselves off."""
-        return bool((self.nearest[step, self._meters.inside(new) & ~self._meters.inside(old)] == IDLE).any())
+        return bool((self.nearest[steps, self._meters.inside(new) & ~self._meters.inside(old)] == IDLE).any())
 
     def comes_back(self, step: int, state: State) -> bool:
         """Some meters that were dark in this state are heard again."""

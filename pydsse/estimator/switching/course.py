@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.arrivals import causal_tables
-from pydsse.estimator.clocks import Clocks, Table, hours_of
+from pydsse.estimator.clocks import Clocks, Mismatch, Table, hours_of
 from pydsse.estimator.interface import chunk_steps
 from pydsse.estimator.switching.changes import NORMAL, Change, State, physical
 from pydsse.estimator.switching.evidence import Earlier, Evidence
@@ -53,9 +54,24 @@ class Course:
     ) -> None:
         self.model, self.readings, self.contradicting = model, readings, search.contradicting
         states = search.filtered() if causal else search.smoothed()
+        has_means = (readings.sensors.mean_over > np.timedelta64(0)).any()
+        self.reported = search.reported if has_means else set()  # a mean does not hold across those either
         self.hours = np.diff(hours_of(readings.time), prepend=before)
         self.chances = {step: _by_network(each) for step, each in states.items()}
         self._taken = {step: _taken(each) for step, each in self.chances.items()}
+        if not causal:
+            self._doubt_edges(max((series.span for series in readings.series), default=1))
+
+    def _doubt_edges(self, span: int) -> None:
+        """A mean that a change falls in can pass for either network. Only an outage has a step in the flows to time it."""
+        for (_, before), (steps, after) in itertools.pairwise(list(self.runs())):
+            if any(change.kind != "outage" for change in before ^ after):
+                for step in range(max(steps.start + 1 - span, 0), steps.start + span - 1):
+                    either = dict.fromkeys((before, after), assumed.MISTIMED_PROBABILITY)
+                    chances = self.chances.get(step, {NORMAL: 1.0})
+                    self.chances[step] = chances | {
+                        state: max(least, chances.get(state, 0)) for state, least in either.items()
+                    }
 
     def taken(self, step: int) -> State:
         return self._taken.get(step, NORMAL)
@@ -64,7 +80,7 @@ class Course:
         """The stretches of steps that have one network."""
         near = {step + offset for step in self._taken for offset in (0, 1)}
         edges = {step for step in near if self.taken(step) != self.taken(step - 1)}
-        for first, stop in itertools.pairwise(sorted(edges | {0, len(self.readings)})):
+        for first, stop in itertools.pairwise(sorted(edges | self.reported | {0, len(self.readings)})):
             yield slice(first, stop), self.taken(first)
 
     def between_changes(self, steps: slice) -> Readings:
@@ -116,7 +132,7 @@ def causal_course(model: Model, readings: Readings, memory: Memory) -> tuple[Cou
 
     def tables() -> list[Table]:
         steps, means = causal_tables(readings, model.problems.prior.source.process.step_hours)
-        return [steps, *means]
+        return [steps, *(_with_last_snapshots(each, readings) for each in means)]
 
     search, evidence = (
         Search(model, memory.odds),
@@ -128,7 +144,7 @@ def causal_course(model: Model, readings: Readings, memory: Memory) -> tuple[Cou
     changed = np.full(len(readings), memory.changed)
     state = _taken(_by_network({state: np.exp(odds) for state, odds in memory.odds.items()}))
     for steps, taken in course.runs():
-        if taken != state:
+        if taken != state or steps.start in course.reported:
             changed[steps.start :], state = evidence.time[steps.start], taken
     intervals = readings.sensors.mean_over / np.timedelta64(1, "h")
     spoilt = (evidence.time - changed + 1e-6)[:, None] < intervals * (
@@ -139,6 +155,13 @@ def causal_course(model: Model, readings: Readings, memory: Memory) -> tuple[Cou
             readings.time, np.where(spoilt, np.nan, readings.values), readings.sensors
         )
     return course, Memory(evidence.last, search.odds, changed[-1])
+
+
+def _with_last_snapshots(means: Table, readings: Readings) -> Table:
+    """Mean voltages say little without the flows, for whose means the last step's values stand."""
+    last = np.where(readings.sensors.mean_over > np.timedelta64(0), np.nan, readings.values[means.last_step])
+    mismatch = Mismatch(0.0, means.hours, 1.0 * ~np.isnan(last))
+    return replace(means, values=np.fmax(means.values, last), mismatches=[mismatch])
 
 
 def _by_network(states: dict[State, float]) -> dict[State, float]:

@@ -2,11 +2,12 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
+import scipy.ndimage
 
 from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.clocks import Table, hours_of
@@ -37,6 +38,9 @@ class Earlier:
     volatility: float = 0.0  # see FlowSteps.volatility
     reported: np.ndarray = field(default_factory=lambda: np.zeros(0))  # by control, or NaN
 
+    def of_controls(self, count: int) -> np.ndarray:
+        return np.append(self.reported, np.full(count - len(self.reported), np.nan))
+
 
 class Evidence:
     """A mean speaks for the middle step of its interval, or, where `causal`, for the step at which it arrives.
@@ -55,21 +59,27 @@ class Evidence:
         self._model, self._readings, self._tables = model, readings, tables
         self.time = hours_of(readings.time)
         self.hours = np.diff(self.time, prepend=earlier.hours)
-        span = max((series.span for series in readings.series), default=1)
+        self._span = span = max((series.span for series in readings.series), default=1)
         self._reach = 2 * span if span > 1 else 1  # steps from a change to the mean that shows it
 
         meters = model.meters.keys
         before = np.full(len(meters), SILENT, np.int8)
         before[np.isin(meters, earlier.meters)] = earlier.status[np.isin(earlier.meters, meters)]
-        self.contact = Contact(model.meters, readings, before, causal)
+        reported = earlier.of_controls(len(model.changes.feeder.controls))
+        self._reports = _reports(readings, reported)
+        self.contact = Contact(model.meters, readings, before, self._behind_reports(), causal)
         keys = [readings.sensors.channels.keys[k] for k in model.flow_steps.columns]
         self._flows = np.vstack(
             [[earlier.flows.get(key, np.nan) for key in keys], _snapshots(readings, model.flow_steps.columns)]
         )
+        # A step that a report accounts for says nothing more.
+        statuses = np.vstack([reported, self._reports.latest])[
+            :, model.changes.feeder.control_table.kind == "switch"
+        ]
+        self.is_reported = (np.abs(np.diff(statuses, axis=0)) >= 1).any(axis=1)
         self._notable, self._volatility = model.flow_steps.volatility(
             self._flows, self.hours, earlier.volatility
         )
-        self._reports = _reports(readings, earlier.reported)
         flows = dict(zip(keys, self._flows[-1].tolist(), strict=True))
         self.last = Earlier(
             self.time[-1], meters, self.contact.last, flows, self._volatility[-1], self._reports.latest[-1]
@@ -84,6 +94,16 @@ class Evidence:
             self._propose_others()
         self.stirring = self._outages.keys() | self._others.keys()
 
+    def _behind_reports(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each switch that is reported open: masks of the steps at which a mean may show it, and of the meters behind it."""
+        changes, table = self._model.changes, self._model.changes.feeder.control_table
+        for control in np.flatnonzero((self._reports.latest == 0).any(axis=0) & (table.kind == "switch")):
+            near = scipy.ndimage.maximum_filter1d(self._reports.latest[:, control] == 0, 2 * self._span - 1)
+            yield (
+                near,
+                changes.behind(Change("outage", int(table.element[control])), self._model.meters.places),
+            )
+
     @cached_property
     def _clocks(self) -> list[Rows]:
         found = []
@@ -94,7 +114,8 @@ class Evidence:
         return found
 
     def _flow_step(self, step: int) -> Step:
-        return Step(self._flows[step], self._flows[step + 1], self.hours[step], self._volatility[step])
+        after = np.where(self.is_reported[step], np.nan, self._flows[step + 1])
+        return Step(self._flows[step], after, self.hours[step], self._volatility[step])
 
     def _promised(self, step: int, change: Change, log_odds: float) -> range:
         """The steps at which a change that shows at this one may have begun."""
@@ -171,7 +192,7 @@ class Evidence:
         stepping = [
             k
             for k, (old, new) in enumerate(networks)
-            if old != new and not self.contact.turn_off(step, old, new)
+            if old != new and not self.contact.turn_off(slice(step, step + self._reach), old, new)
         ]
         if stepping:
             found[stepping] += self._model.flow_steps.of_transitions(
@@ -186,6 +207,12 @@ class Evidence:
             change
             for change in physical(state)
             if change.kind != "outage" or visible[changes.section_of(change)] or not visible.any()
+        )
+
+    def _is_split(self, step: int) -> bool:
+        """A mean of the flows on both sides of a step fits neither network."""
+        return bool(
+            self._notable[max(step + 1 - (self._span - 1) // 2, 0) : step + 1 + self._span // 2].any()
         )
 
     def of_networks(self, step: int, states: list[State], odds: np.ndarray) -> np.ndarray:
@@ -209,7 +236,7 @@ class Evidence:
         if not any(self.contact.stop_together(step, network) for network in set(networks)):
             is_kin |= np.array([[family == other - {"outage"} for other in families] for family in families])
         for clock in self._clocks if len(set(networks)) > 1 else ():
-            if (row := clock.row_of(step)) is None:
+            if (row := clock.row_of(step)) is None or self._is_split(step):
                 continue
             own = np.array([clock.log_likelihood(network, row) for network in networks])
             best = np.where(is_kin, own, -np.inf).max(axis=1)
@@ -238,7 +265,6 @@ def _snapshots(readings: Readings, columns: np.ndarray) -> np.ndarray:
 def _reports(readings: Readings, before: np.ndarray) -> Reports:
     """NaN for a control that has had none."""
     channels = readings.sensors.channels
-    before = np.append(before, np.full(len(channels.feeder.controls) - len(before), np.nan))
     is_report = channels.place == "control"
     if not is_report.any():
         return Reports(*np.broadcast_to(np.nan, (2, len(readings), len(before))))

@@ -69,13 +69,15 @@ class Rows:
     def _log_likelihoods(self, state: State, rows: slice) -> np.ndarray:
         """With the likeliest faults. It is given the powers that read zero, which are no proof of an outage."""
         problem, given = self._observed(state, rows)
-        found = faults.log_probability(problem, given) - problem.log_evidence_of_nothing
         idle = (given.values == 0) & (problem.equations.device >= 0)
-        if len(some := np.flatnonzero(idle.any(axis=1))):
-            of_idle = faults.log_probability(problem, replace(given, values=np.where(idle, 0, np.nan))[some])
-            found[some] -= np.where(np.isfinite(of_idle), of_idle - problem.log_evidence_of_nothing, 0)
+        # With no readings, that leaves the network's own constant.
+        only_idle = replace(given, values=np.where(idle, 0, np.nan))
+        found = problem.judge(only_idle, ("log_determinant", "count"), decided=False).log_evidence
+        if len(some := np.flatnonzero(idle.any(axis=1) | ~np.isfinite(found))):
+            found[some] = faults.log_probability(problem, only_idle[some])
+        found = faults.log_probability(problem, given) - found
         # A meter that is heard in a dead section is elsewhere in truth, and fits there as well as usual.
         heard = self._cut_off(state) & (np.abs(self._table.values[rows]) > 0)
         if heard.any():
             found -= heard @ np.log(2 * np.pi * np.e * self._usual.prediction_variance.clip(1e-30)) / 2
-        return np.nan_to_num(found, nan=-1e12, neginf=-1e12)
+        return np.nan_to_num(found, nan=-1e12, neginf=-1e12, posinf=-1e12)

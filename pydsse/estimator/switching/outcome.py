@@ -13,7 +13,7 @@ from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.clocks import Table
 from pydsse.estimator.events import incidents_table
 from pydsse.estimator.interface import Estimate
-from pydsse.estimator.switching.changes import Change, Changes, State
+from pydsse.estimator.switching.changes import NORMAL, Change, Changes, State
 from pydsse.estimator.switching.course import Course
 from pydsse.estimator.switching.model import Model
 from pydsse.estimator.switching.sections import ALL, SOURCE
@@ -151,6 +151,14 @@ def _cover(
             distance = np.maximum(
                 distance, np.abs(model.network(state).magnitudes - model.network(taken).magnitudes)
             )
+    for change in (
+        each for each in taken if each.kind == "transfer"
+    ):  # a node within its group has either side's voltage
+        moved = _chance_behind(model.changes, change)
+        gap = np.abs(model.network(taken).magnitudes - model.network(NORMAL).magnitudes) / feeder.base_volts
+        distance = np.where(
+            (moved > IN_QUESTION) & (moved < 1 - IN_QUESTION), gap.max() * feeder.base_volts, distance
+        )
     is_cut_off = model.changes.cut_off(taken, model.changes.tree.start)
     in_question = feeder.phase_nodes & (np.where(is_cut_off, 1 - cut_off, cut_off) > IN_QUESTION)
     tree = model.changes.tree
@@ -160,16 +168,19 @@ def _cover(
         _widen(estimate, slice(step, step + 1), distance[None])
 
 
-@lru_cache(64)
+@lru_cache(16)
+def _chance_behind(changes: Changes, change: Change) -> np.ndarray:
+    """By node, over the openings that it stands for."""
+    return np.sum(
+        [share * changes.nodes_behind(each) for each, share in changes.members(change).items()], axis=0
+    )
+
+
 def _chance_cut_off(changes: Changes, state: State) -> np.ndarray:
-    """By node, over the openings that each change stands for."""
     found = np.zeros(len(changes.feeder.nodes))
     for change in state:
-        behind = sum(
-            share * changes.nodes_behind(member) for member, share in changes.members(change).items()
-        )
         if change.kind == "outage":
-            found = np.maximum(found, behind)
+            found = np.maximum(found, _chance_behind(changes, change))
     moved = changes.cut_off(frozenset(each for each in state if each.kind == "outage"), changes.tree.start)
     return found * ~(moved & ~changes.cut_off(state, changes.tree.start))
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.switching.changes import NORMAL, Change, State, mean_hours, physical
 from pydsse.estimator.switching.evidence import Evidence
 from pydsse.estimator.switching.model import Model
@@ -29,6 +30,7 @@ class Search:
 
     def __init__(self, model: Model, odds: Odds = QUIET) -> None:
         self._model, self.odds, self._done = model, odds, 0
+        self.reported: set[int] = set()  # the steps at which a switch reports a change
         self._steps: dict[int, _Step] = {}
         self.contradicting: dict[
             tuple[int, State], np.ndarray
@@ -38,6 +40,7 @@ class Search:
         for step in range(len(evidence.hours)):
             if step in evidence.stirring or NORMAL not in self.odds or len(self.odds) > 1:
                 self._steps[self._done + step] = self._stepped(evidence, step)
+        self.reported.update((self._done + np.flatnonzero(evidence.is_reported)).tolist())
         self._done += len(evidence.hours)
 
     def _stepped(self, evidence: Evidence, step: int) -> _Step:
@@ -107,7 +110,11 @@ class Search:
         for change in sorted(old | new):
             ending = -np.expm1(-min(hours / mean_hours(change), 10))
             if change not in old:
-                found += np.log(self._model.changes.starts_an_hour(change) * mean_hours(change) * ending)
+                changes = self._model.changes
+                staged = assumed.STAGED_PROBABILITY * sum(
+                    changes.share_within(change, each) for each in sorted(old - new)
+                )
+                found += np.log(changes.starts_an_hour(change) * mean_hours(change) * ending + staged)
             else:
                 found += np.log(1 - ending if change in new else ending)
         return found
