@@ -207,6 +207,32 @@ def test_a_tracker_goes_on_from_where_it_was_saved(town, subject):
             assert_same(each.update(readings), expected)
 
 
+@pytest.mark.parametrize("with_scada", [True, False])
+def test_a_tracker_differences_registers_across_calls(town, model, with_scada):
+    scada, meters = live(town, stop=600)
+    meters["kwh"] = 52_000 + meters.groupby("meter")["kwh"].cumsum()
+    scada = scada[2:] if with_scada else scada[:0]
+    tracker = pydsse.Tracker(model, layout=pydsse.Layout(energy="total"))
+    calls = [[meters[meters["time"] == time]] for time in meters["time"].unique()]
+    if with_scada:
+        tracker.update(scada)
+    for tables in calls[:-1]:
+        tracker.update(tables)
+    tracker.save("tracker")
+    found = pydsse.Tracker("tracker", layout=pydsse.Layout(energy="total")).update(calls[-1])
+    every = [scada, meters] if with_scada else meters
+    assert_same(found, pydsse.estimate(model, every, layout=pydsse.Layout(energy="total"), causal=True))
+
+
+@pytest.mark.filterwarnings("ignore::pydsse.PydsseWarning")
+def test_a_tracker_of_a_bare_feeder_can_start_with_a_blank_step(town):
+    scada = town.scada[:3].copy()
+    scada.iloc[0] = np.nan
+    tracker = pydsse.Tracker(town.path)
+    assert list(tracker.update(scada[:1]).status) == ["no-readings"]
+    assert list(tracker.update(scada[1:]).status) == ["ok", "ok"]
+
+
 def test_a_tracker_keeps_learning(town):
     result = pydsse.Tracker(town.path).update([town.scada, town.meters()])
     error, sigmas = town.errors(result)

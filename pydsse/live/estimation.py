@@ -16,9 +16,9 @@ from pydsse.live import units
 from pydsse.live.follower import Follower
 from pydsse.live.publishing import Publisher
 from pydsse.live.repeated_hour import in_their_hour
-from pydsse.live.rows import News, microseconds
 from pydsse.live.state import State
 from pydsse.metering.readings import Readings
+from pydsse.models.rows import News, microseconds
 from pydsse.tables.blocks import Block
 from pydsse.tables.names.naming import Namer
 from pydsse.tables.timing.zones import as_index

@@ -9,8 +9,8 @@ import pandas as pd
 from pydsse.estimator import arrivals
 from pydsse.estimator.interface import Estimate
 from pydsse.estimator.tracking import KEPT_STEPS, Filter
-from pydsse.live.rows import SAME
 from pydsse.metering.readings import Readings
+from pydsse.models.rows import SAME
 
 CHUNK_STEPS = 256
 RECENT_VALUES = 8_000_000  # of steps × nodes, kept for the summary

@@ -16,7 +16,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
-from pydsse.live.rows import microseconds
+from pydsse.models.rows import microseconds
 from pydsse.storage.manifests import refusing_damage
 
 PART_ROWS = 250_000  # beyond which a day goes on in another file, so that an update writes little

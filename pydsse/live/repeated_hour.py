@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pydsse.live.rows import Rows
+from pydsse.models.rows import Rows
 from pydsse.tables.blocks import Block
 from pydsse.tables.timing.zones import as_index
 

@@ -12,7 +12,7 @@ from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.estimator.tracking import Filter
 from pydsse.grid.feeder import Feeder
 from pydsse.live.ledger import Ledger
-from pydsse.live.rows import Rows
+from pydsse.models.rows import Rows
 from pydsse.models.tracker import filter_from, filter_record
 from pydsse.storage import manifests, staging
 from pydsse.storage.locks import Locked, locked

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pydsse.live.rows import Rows
 from pydsse.metering.readings import Readings
 from pydsse.metering.sensors import Sensors
+from pydsse.models.rows import Rows
 from pydsse.tables.blocks import Block
 from pydsse.tables.names.naming import Namer
 from pydsse.tables.names.streams import Stream

@@ -18,13 +18,15 @@ from pydsse.grid.feeder import Feeder
 from pydsse.metering.readings import Readings
 from pydsse.migrations.stored import read_stored_feeder
 from pydsse.models.estimate import Subject, opened
+from pydsse.models.intake import take_in
+from pydsse.models.rows import Rows
 from pydsse.models.store import sensors_from, sensors_record
 from pydsse.storage import manifests, staging
 from pydsse.storage.records import read_record, write_record
 from pydsse.tables.cells import Source
 from pydsse.tables.layout import Layout
 from pydsse.tables.plausibility import check_plausible
-from pydsse.tables.reader import read_readings
+from pydsse.tables.reader import namer_for
 
 Record = dict[str, Any]
 
@@ -55,9 +57,10 @@ class Tracker:
             isinstance(feeder_or_model, str | Path)
             and (Path(feeder_or_model).expanduser() / "tracker.json").exists()
         ):
-            self._filter = _load(Path(feeder_or_model).expanduser())
+            self._filter, self._rows = _load(Path(feeder_or_model).expanduser())
             return
         self._filter = Filter(trackable(feeder_or_model, "a Tracker"))
+        self._rows = Rows()
 
     def __repr__(self) -> str:
         return f"<Tracker of {self._filter.feeder.name}: {self._filter.marks[-1].count:,} steps>"
@@ -80,6 +83,7 @@ class Tracker:
         -------
         Estimate
             From the first step of these readings to the latest so far, so late readings revise what followed them.
+            It starts earlier where they show what earlier energies meant.
 
         Raises
         ------
@@ -90,16 +94,13 @@ class Tracker:
         known = mark.model.sensors if mark.model else None
         if mark.sensors and not (known and set(mark.sensors.channels.keys) <= set(known.channels.keys)):
             known = arrivals.united(tracked.feeder, [*([known] if known else []), mark.sensors])
-        given = read_readings(
-            readings,
-            tracked.feeder,
-            self._sensors if sensors is None else sensors,
-            self._layout,
-            known,
-            expects_more=True,
-        )
+        listed = self._sensors if sensors is None else sensors
+        namer = namer_for(tracked.feeder, listed, self._layout, known, expects_more=True)
+        intake = take_in(readings, namer, self._rows, tracked)
+        given = intake.readings
         # Units do not change from step to step, and one step of a real event can look like wrong ones.
-        if not (mark.sensors and set(given.sensors.channels.keys) <= set(mark.sensors.channels.keys)):
+        is_known = mark.sensors and set(given.sensors.channels.keys) <= set(mark.sensors.channels.keys)
+        if not (is_known or intake.is_waiting):
             check_plausible(given, self._layout, "A sensors file can rename and scale them")
         before = tracked.feeder, [*tracked.marks], [*tracked.pieces]
         try:
@@ -107,6 +108,11 @@ class Tracker:
         except BaseException:
             tracked.feeder, tracked.marks, tracked.pieces = before
             raise
+        if intake.is_waiting:
+            tracked.feeder, tracked.marks, tracked.pieces = before
+        horizon = tracked.marks[0].time
+        if intake.rows is not self._rows:
+            self._rows = intake.rows if horizon is None else intake.rows.after(horizon)
         return Estimate.joined(iter(parts), parts[0].time.append([part.time for part in parts[1:]]))
 
     def save(self, out: staging.PathLike) -> Path:
@@ -116,7 +122,8 @@ class Tracker:
         """
         feeder = self._filter.feeder
         with staging.staged_folder("tracker", out, feeder.name, force=True) as staged:
-            write_record(filter_record(self._filter), staged.path / "tracker.safetensors")
+            record = filter_record(self._filter) | {"rows": self._rows.as_record()}
+            write_record(record, staged.path / "tracker.safetensors")
             write_record(feeder.portable(), staged.path / "feeder.safetensors")
             facts = {"model": self._filter.kind, "feeder": feeder.name, "fingerprint": feeder.fingerprint}
             manifests.write_manifest(staged.path, "tracker", facts, {})
@@ -165,12 +172,13 @@ def filter_record(tracked: Filter) -> Record:
     return record
 
 
-def _load(folder: Path) -> Filter:
+def _load(folder: Path) -> tuple[Filter, Rows]:
     manifest = manifests.read_manifest(folder, "tracker")
     feeder = read_stored_feeder(folder, manifest)
     file = manifests.verified(folder, manifest, "tracker.safetensors")
     with manifests.refusing_damage(file):
-        return filter_from(read_record(dict, file), feeder, manifest["model"])
+        record = read_record(dict, file)
+        return filter_from(record, feeder, manifest["model"]), Rows.from_record(record["rows"])
 
 
 def filter_from(record: Record, feeder: Feeder, kind: str) -> Filter:

@@ -178,6 +178,8 @@ class Conditioner:
         values = given.values
         if values.dtype != np.float64 or values.strides[0] != 8 or values.strides[1] % 8:
             values = np.asfortranarray(values, np.float64)
+        if not values.shape[1]:  # NumPy gives a new empty array no strides
+            values = np.empty((steps, 1), order="F")[:, :0]
         arrays = {
             "mean": prior.mean,
             "factors": prior.factors,

@@ -45,15 +45,21 @@ def read_readings(
     the stamps themselves. Raises InputError, with every problem found, for tables that cannot be used.
     With `expects_more`, an option for a file or a column that is not among these only gets a note.
     """
-    layout = layout or DEFAULT_LAYOUT
-    listed = NO_SENSORS if sensors is None else read_sensor_file(sensors, feeder, layout)
-    namer = namer_of(feeder, listed, layout, known, expects_more)
+    namer = namer_for(feeder, sensors, layout, known, expects_more)
     several = sources if isinstance(sources, list | tuple) else [sources]
     clean = clean_frame(several[0], namer) if len(several) == 1 else None
     if isinstance(clean, Readings):
         return clean
     findings = Findings()
-    return on_steps([clean] if clean else _blocks(several, namer, findings), namer, findings)
+    return on_steps([clean] if clean else all_blocks(several, namer, findings), namer, findings)
+
+
+def namer_for(
+    feeder: Feeder, sensors: Source | None, layout: Layout | None, known: Sensors | None, expects_more: bool
+) -> Namer:
+    layout = layout or DEFAULT_LAYOUT
+    listed = NO_SENSORS if sensors is None else read_sensor_file(sensors, feeder, layout)
+    return namer_of(feeder, listed, layout, known, expects_more)
 
 
 def blocks_of(source: Source, namer: Namer, findings: Findings) -> list[Block]:
@@ -63,7 +69,7 @@ def blocks_of(source: Source, namer: Namer, findings: Findings) -> list[Block]:
     return read(table, namer, findings)
 
 
-def _blocks(sources: Sequence[Source], namer: Namer, findings: Findings) -> list[Block]:
+def all_blocks(sources: Sequence[Source], namer: Namer, findings: Findings) -> list[Block]:
     blocks = []
     stems = [stem_of(source, "readings") for source in sources]
     for source, stem in zip(sources, stems, strict=True):

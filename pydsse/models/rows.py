@@ -74,6 +74,18 @@ class Rows:
         ]
         return Rows(kept)
 
+    def around(self, blocks: Sequence[Block], before: int) -> "Rows":
+        """Those that share a place with these blocks, from `before` rows ahead of their first stamp."""
+        places = {stream.place for block in blocks for stream in block.streams}
+        start = min(block.time[0] for block in blocks)
+        return Rows(
+            [
+                _own(block, max(int(np.searchsorted(block.time, start)) - before, 0))
+                for block in self.blocks
+                if any(stream.place in places for stream in block.streams)
+            ]
+        )
+
     def readings(self, namer: Namer) -> Readings | None:
         """None while there are only rows whose meaning the next will show. Raises and warns as read_readings does."""
         blocks = [_without_lone_energies(block) for block in self.blocks]
