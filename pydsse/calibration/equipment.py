@@ -37,11 +37,8 @@ def capacitors(search: Search, flow: Linearisation) -> Iterator[Finding]:
         if table.kind[control] != "capacitor" or not feeder.elements.enabled[table.element[control]]:
             continue
         bank, scripted = feeder.elements[table.element[control]], int(feeder.state[control])
-        score, information = _of_means(
-            search.trunk, search.flow.by_shared[row : row + 1, search.trunk.channels]
-        )
-        doubt = np.sqrt(max(1 / information.item() - search.mean_variance[row], 0))
-        status = scripted + score.item() / information.item() + model.shared[row] - model.shared[row].mean()
+        doubt = np.sqrt(search.seen_variance[row])
+        status = scripted + search.seen_mean[row] + model.shared[row] - model.shared[row].mean()
         if relay := controls.get(int(table.element[control])):
             due, usual = _called_for(model, flow, relay, scripted), bank.steps
         else:
@@ -102,19 +99,17 @@ class _State(NamedTuple):
     commands: list[str]
 
 
-def _of_means(trunk: Patch, directions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The score and the information of steady effects."""
-    information = directions @ trunk.fit.noise.weights[0] @ directions.T
-    return directions @ trunk.fit.weighted[:, 0], information + 1e-12 * np.eye(len(directions))
-
-
 def _blown_fuses(trunk: Patch, bank: Element) -> list[_State]:
     """Those of a grounded wye, which show in how the phases differ."""
     if bank.phases != 3 or len(bank.nodes) != 2 or (bank.nodes[1] != GROUND).any() or not bank.closed.all():
         return []
     ports = bank.nodes.T
     kvar = (np.abs(trunk.flow.across(ports)) ** 2 * np.diag(bank.primitive)[:3].imag / 1000)[:, None]
-    score, information = _of_means(trunk, trunk.flow.by_port_power(trunk.by_injection, ports).imag * kvar)
+    directions = trunk.flow.by_port_power(trunk.by_injection, ports).imag * kvar
+    score, information = (
+        directions @ trunk.fit.weighted[:, 0],
+        directions @ trunk.fit.noise.weights[0] @ directions.T,
+    )
     states = []
     for blown in itertools.chain(*(itertools.combinations(range(3), count) for count in (1, 2))):
         uneven = np.isin(range(3), blown) - len(blown) / 3
@@ -177,16 +172,15 @@ def _of_phase(values: np.ndarray, phase: int | str) -> np.ndarray:
 def regulators(search: Search, flow: Linearisation) -> Iterator[Finding]:
     """A regulator keeps its relay's voltage in its band. Settings are as likely as the fitted voltages keep to theirs."""
     model, feeder, table = search.model, flow.feeder, flow.feeder.control_table
-    prior_variance = search.mean_variance
-    information = _of_means(search.trunk, search.flow.by_shared[:, search.trunk.channels])[1]
-    covariance = np.diag(prior_variance) - prior_variance[:, None] * information * prior_variance
     for setting in feeder.regulators:
         if not setting.active or setting.control < 0:
             continue
         tap, step = flow.steps.state[:, setting.control], table.step[setting.control]
         free = (tap > table.lowest[setting.control] + step) & (tap < table.highest[setting.control] - step)
         level = flow.levels_by_shared(np.array(setting.ends)).mean(axis=1)
-        doubt = np.sqrt(max(level @ covariance @ level, 0) / step**2 + assumed.POSITION_TOLERANCE**2)
+        doubt = np.sqrt(
+            max(level @ search.mean_covariance @ level, 0) / step**2 + assumed.POSITION_TOLERANCE**2
+        )
         if doubt > 1 or free.sum() < _FEWEST_BLOCKS * bands.BLOCK:  # no meter shows where its tap is
             continue
         parts = _across(flow, setting.ends), _currents(flow, feeder.sensed_currents(setting))

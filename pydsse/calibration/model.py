@@ -147,8 +147,7 @@ class Model:
         feeder, table = self.feeder, self.feeder.control_table
         states = np.where(np.isnan(self.history.reported.T), feeder.state, self.history.reported.T)
         is_tap, change = table.kind == "tap", self.shared[self.of_controls]
-        steps = bands.block_means(change)
-        steps = np.trunc(steps + np.copysign(1 - _CLEAR_STEP, steps))
+        steps = np.trunc(change + np.copysign(1 - _CLEAR_STEP, change))
         states[:, self.controls] = (
             feeder.state[self.controls] + np.where(is_tap[self.controls, None], change, steps).T
         )

@@ -198,7 +198,12 @@ class _Options:
         self.is_size = np.array([each.is_size for each in questions])
         self._is_present = self._values == np.repeat(present, counts)
         # An amount is known no better than stretches of time agree on it, and some no better than a tolerance.
-        self._dispersion = np.maximum(_dispersion(*evidence.by_block), 1)[self._effects]
+        # What one block alone shows, no other can contradict: so its leverage counts against it, as in the jackknife.
+        information = np.abs(evidence.by_block[1])
+        leverage = information.max(axis=1) / (information.sum(axis=1) + 1)
+        self._dispersion = (np.maximum(_dispersion(*evidence.by_block), 1) / (1 - leverage) ** 2)[
+            self._effects
+        ]
         self._tolerated = (
             np.repeat([each.scale.tolerance for each in questions], counts) ** 2
             * evidence.information[self._effects]

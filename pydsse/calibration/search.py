@@ -11,17 +11,19 @@ from pydsse.calibration.regression import Noise, Regression, Terms
 from pydsse.estimator import assumptions as assumed
 from pydsse.progress import Progress
 
-TRUNK_ROUNDS = 2  # which find the source, the taps and the capacitors before anything else is questioned
+TRUNK_ROUNDS = 3  # which find the source, the taps and the capacitors before anything else is questioned
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 8
 _MEDIAN_SQUARE = 0.455  # of a standard normal
 _MEDIAN_EFFICIENCY = 0.37  # of a variance from that median, against one from the mean square
+_LEVELS = (0.03, 0.97)  # the quantiles of a bank's status that are its lowest and its highest
 _NOTHING = np.zeros(0, int)
 
 
 class Search:
     """At first only the shared unknowns are fitted, and `before` is how the script then misses the readings.
 
-    `flow` and `trunk` are those of the latest round, and `mean_variance` is the prior of each shared unknown's mean.
+    `flow` and `trunk` are those of the latest round. Of the shared unknowns' means, `mean_covariance` is the posterior's,
+    and `seen_mean` and `seen_variance` are what the readings alone say of each.
     """
 
     def __init__(self, model: Model) -> None:
@@ -40,6 +42,8 @@ class Search:
         self._at_roots: dict[int, np.ndarray] = {}
         self._shared_out = np.zeros_like(self._assumed_noise)
         self._gain_scale = 1.0
+        self._centre = np.zeros(len(model.shared))  # of the prior of each shared unknown's mean
+        self.seen_mean = np.zeros(len(model.shared))
 
         self._find_ratios()
         for _ in range(TRUNK_ROUNDS):
@@ -69,25 +73,34 @@ class Search:
 
     def run(self, progress: Progress) -> None:
         """After the first rounds, only the patches whose answers still change are fitted again."""
-        model, parameters = self.model, self.model.parameters
-        due = np.ones(len(model.patches.channels), bool)
+        due = np.arange(len(self.model.patches.channels)) > 0
         for turn in range(MOST_ROUNDS):
             progress("calibrating", turn, MOST_ROUNDS)
-            self._linearise()
-            due[0] = True  # it follows the shared unknowns
-            for number in np.flatnonzero(due | (turn < FEWEST_ROUNDS)).tolist():
-                which = np.flatnonzero(parameters.patch == number)
-                if number == turn == 0:  # the trunk's impedances would take up the services' errors
-                    which = _NOTHING
-                patch = self._fit(number, which)
-                due[number] = model.accept(inquire(patch, turn == 0).settled(patch.fit))
-                model.stopped |= stopped_meters(patch)
-                parameters.update(number, which, patch.fit)
+            # The other patches must see what the trunk's has changed, or they would explain it a second time.
+            for _ in range(TRUNK_ROUNDS):
+                self._linearise()
+                if not self._question(0, turn):
+                    break
+                due[1:] = True
+            for number in (1 + np.flatnonzero(due[1:] | (turn < FEWEST_ROUNDS))).tolist():
+                due[number] = self._question(number, turn)
             if turn < FEWEST_ROUNDS:
-                parameters.learn()
+                self.model.parameters.learn()
             if turn + 1 >= FEWEST_ROUNDS and not due.any():
                 break
         progress("calibrating", 1, 1)
+
+    def _question(self, number: int, turn: int) -> bool:
+        """Fits a patch, and returns whether an answer changed."""
+        model = self.model
+        which = np.flatnonzero(model.parameters.patch == number)
+        if number == turn == 0:  # the trunk's impedances would take up the services' errors
+            which = _NOTHING
+        patch = self._fit(number, which)
+        changed = model.accept(inquire(patch, turn == 0).settled(patch.fit))
+        model.stopped |= stopped_meters(patch)
+        model.parameters.update(number, which, patch.fit)
+        return changed
 
     def _linearise(self) -> None:
         model = self.model
@@ -95,8 +108,23 @@ class Search:
         self._readings = model.readings()
         self._assumed, self._gap_variance = self._assumed_unknowns(), model.demand.variances()[1]
         self._unknowns[:, 0] = self._assumed[:, 0]
+        self._bound_banks()
         self._linear = model.impedances.linearised(
             model.parameters.of_impedances, model.taps, self.flow.feeder
+        )
+
+    def _bound_banks(self) -> None:
+        """A bank is neither less than off nor more than on. Where the readings alone would pass that, its mean is held there."""
+        model, table = self.model, self.model.feeder.control_table
+        is_bank = table.kind[model.controls] == "capacitor"
+        rows, banks = model.of_controls.start + np.flatnonzero(is_bank), model.controls[is_bank]
+        change = model.shared[rows] - model.shared[rows].mean(axis=1, keepdims=True)
+        low, high = np.quantile(change, _LEVELS, axis=1).reshape(2, -1) + model.feeder.state[banks]
+        seen, least, most = self.seen_mean[rows], -low, table.highest[banks] - high
+        held = (np.minimum(np.maximum(seen, least), most) + np.maximum(np.minimum(seen, most), least)) / 2
+        self._centre[rows] = np.where(held != seen, held, 0)
+        self._unknowns[2 * len(model.feeder.devices) + rows[held != seen], 0] = (
+            assumed.PRIMARY_IMPEDANCE_SPREAD**2
         )
 
     def _find_ratios(self) -> None:
@@ -122,7 +150,8 @@ class Search:
         model.own_drop = np.maximum(model.own_drop, drops)
         noise, learned, assumed_unknowns = self._noise_of(number, by_injection, by_power)
 
-        gaps = Gaps(self.residual[channels], noise, by_power.real, self._gap_variance, model.demand.gaps)
+        residual = self.residual[channels] - (self._centre @ flow.by_shared[:, channels])[:, None]
+        gaps = Gaps(residual, noise, by_power.real, self._gap_variance, model.demand.gaps)
         is_own = model.patches.at_bus[model.tree.device_bus] == number
         model.spikes[is_own] |= gaps.spikes[is_own] & model.demand.is_unusual(is_own)
 
@@ -220,9 +249,17 @@ class Search:
         model, variance = self.model, self._unknowns[-len(self.model.shared) :]
         scores = self.flow.by_shared[:, channels] @ (fit.weighted + fit.noise.weighted(fit.unused))
         model.shared = bands.joined(scores * np.repeat(variance, bands.sizes(len(model.history)), axis=1))
+        model.shared += self._centre[:, None]
         self.flow.further = model.shared - model.in_flow
         model.learn_power_factor()
-        self.mean_variance = variance[:, 0]
+        directions = self.flow.by_shared[:, channels]
+        information = directions @ fit.noise.weights[0] @ directions.T
+        own = np.maximum(np.diag(information), 1e-12)
+        self.seen_mean, self.seen_variance = (
+            self._centre + scores[:, 0] / own,
+            np.maximum(1 / own - variance[:, 0], 0),
+        )
+        self.mean_covariance = np.diag(variance[:, 0]) - variance[:, :1] * information * variance[:, 0]
 
         weights = np.transpose([np.diag(each) for each in fit.noise.weights])
         squares = (fit.weighted[:, 0] ** 2 / weights[:, 0])[model.is_voltage[channels]]
