@@ -149,7 +149,11 @@ def test_what_a_case_refuses(opendss):
     model.readings.index = pd.date_range("2024-10-27 01:00", periods=12, freq="15min", tz="Europe/Berlin")
     model.voltages[1] = np.nan
     estimate = pydsse.estimate(model, model.readings)
+    write("neighbour/Master.dss", small().read_text())
+    with pytest.raises(InputError, match="not an earlier case"):
+        estimate_to_files(model, model.readings, case="neighbour", force=True)
     for folder, at, message in (
+        ("neighbour", None, "not an earlier case"),
         ("own", None, "is an input"),
         ("small.dss", None, "is a file"),
         ("case", "01/02/2024 10:00", "such as"),

@@ -17,6 +17,7 @@ from pydsse.outputs.loading import conducting, losses
 from pydsse.storage import staging
 
 Time = str | datetime.datetime | np.datetime64
+_AS_ESTIMATED = " as estimated at "  # in a case's first line
 
 
 def master_file(folder: staging.PathLike) -> Path:
@@ -24,6 +25,16 @@ def master_file(folder: staging.PathLike) -> Path:
     if Path(folder).exists() and not Path(folder).is_dir():
         raise InputError(f"{folder} is a file; name a folder for the case")
     return Path(folder) / "Master.dss"
+
+
+def check_is_a_case(master: Path) -> None:
+    """Feeders' own scripts have a case's name too, and are never replaced."""
+    if master.is_file():
+        with master.open("rb") as file:
+            if _AS_ESTIMATED.encode() not in file.readline():
+                raise InputError(
+                    f"{master} is not an earlier case, so it will not be replaced; choose another folder"
+                )
 
 
 def stamp_of(at: Time) -> pd.Timestamp:
@@ -79,7 +90,7 @@ class CaseStep:
         if (step := self._step) is None or step.power is None:
             raise InputError(f"there is no case to write: the estimate failed at {self._at or 'every step'}")
         time, ((_, network),) = step.time[0].isoformat(" "), conducting(step)
-        title = f"{network.name} as estimated at {time}"
+        title = f"{network.name}{_AS_ESTIMATED}{time}"
         case = case_of(network, step.state[0], step.voltages[0], step.power[0], title)
         if case.error_pu > AGREEMENT_PU:
             problem = f"OpenDSS solves the case to voltages up to {case.error_pu:.1e} pu from the estimate"
@@ -101,7 +112,7 @@ def write_case(
     at : str or datetime, optional
         The step, such as "2025-06-02 17:30". By default, that of the peak supply.
     force : bool
-        Replace a Master.dss that exists, unless it is part of the feeder's own script.
+        Replace an earlier case. Any other Master.dss is never replaced.
 
     Returns
     -------
@@ -115,6 +126,7 @@ def write_case(
     """
     master, chosen = master_file(folder), CaseStep(estimate.time, at)
     check_outputs([master], files_of(estimate.feeder), force)
+    check_is_a_case(master)
     size = chunk_steps(estimate.feeder)
     for first in range(0, len(estimate.time), size):
         chosen.add(estimate[first : first + size])

@@ -12,7 +12,7 @@ from pydsse.grid.feeder import Feeder
 from pydsse.models.estimate import Subject, prepare
 from pydsse.opendss.loading import files_of
 from pydsse.outputs import files
-from pydsse.outputs.cases import CaseStep, Time, master_file, stamp_of
+from pydsse.outputs.cases import CaseStep, Time, check_is_a_case, master_file, stamp_of
 from pydsse.outputs.geojson import crs_name, feature_collection
 from pydsse.outputs.reports.history import History
 from pydsse.outputs.run import Run
@@ -102,6 +102,8 @@ def estimate_to_files(
     master = master_file(case) if case else None
     outputs = [out for out in (*tables.values(), report, geojson, master) if out]
     files.check_outputs(outputs, inputs_of(feeder_or_model, readings, sensors), force)
+    if master:
+        check_is_a_case(master)
     for table, out in tables.items():
         require_table(table, (*TABLES, *WHOLE_TABLES))
         files.check_format(out)
