@@ -127,7 +127,9 @@ def _standard_fact(standard: Summary, customers: int) -> Fact:
         "in the worst week" if days >= 7 else f"in {days:.2g} days, which is less than the standard's week"
     )
     detail = (
-        "" if within is None else f"(at least {within:.1%} of the 10-minute means are within ±10% {period})"
+        ""
+        if within is None
+        else f"(the worst customer has {within:.1%} of its 10-minute means within ±10% {period})"
     )
     value = (
         f"not met at {standard['failing']:,} of {counted(customers, 'customer')}"
