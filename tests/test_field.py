@@ -225,6 +225,18 @@ def test_a_tracker_differences_registers_across_calls(town, model, with_scada):
 
 
 @pytest.mark.filterwarnings("ignore::pydsse.PydsseWarning")
+def test_a_tracker_takes_energies_that_are_stamped_a_moment_late(town, model):
+    meters, layout = live(town, stop=588)[1], pydsse.Layout(every="15min")
+    meters["time"] += pd.Timedelta("2s")
+    tracker, expected = (
+        pydsse.Tracker(model, layout=layout),
+        pydsse.estimate(model, meters, layout=layout, causal=True),
+    )
+    for _, rows in meters.groupby("time"):
+        assert_same(tracker.update(rows), expected)
+
+
+@pytest.mark.filterwarnings("ignore::pydsse.PydsseWarning")
 def test_a_tracker_of_a_bare_feeder_can_start_with_a_blank_step(town):
     scada = town.scada[:3].copy()
     scada.iloc[0] = np.nan

@@ -53,12 +53,12 @@ def take_in(sources: Source | Sequence[Source], namer: Namer, rows: Rows, tracke
     stamps = as_index(np.unique(np.concatenate([block.time for block in blocks])), zone)
     rows = rows.added(energies)
     readings = Rows([*rows.around(energies, EARLIER_ROWS).blocks, *others]).readings(namer)
-    if readings is None or readings.time[-1] < stamps[0]:
-        stream = energies[0].streams[0]
-        sensors = sensors_of(parse_channels(namer.feeder, [stream.channel]), [stream], [0], None)
-        blank = Readings.of_snapshots(stamps, np.full((len(stamps), 1), np.nan), sensors)
-        return Intake(blank, rows, is_waiting=True)
-    return Intake(readings[_first_news(readings, stamps[0], tracked) :], rows)
+    if readings is not None and (first := _first_news(readings, stamps[0], tracked)) < len(readings):
+        return Intake(readings[first:], rows)
+    stream = energies[0].streams[0]
+    sensors = sensors_of(parse_channels(namer.feeder, [stream.channel]), [stream], [0], None)
+    blank = Readings.of_snapshots(stamps, np.full((len(stamps), 1), np.nan), sensors)
+    return Intake(blank, rows, is_waiting=True)
 
 
 def _first_news(readings: Readings, start: pd.Timestamp, tracked: Filter) -> int:
