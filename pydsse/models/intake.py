@@ -1,11 +1,13 @@
 """Reads a tracker's tables, with each energy beside the rows that came before it."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from pydsse.errors import PydsseWarning
 from pydsse.estimator import arrivals
 from pydsse.estimator.tracking import Filter
 from pydsse.metering.channels import parse_channels
@@ -52,7 +54,10 @@ def take_in(sources: Source | Sequence[Source], namer: Namer, rows: Rows, tracke
     others = [block for block in blocks if not any(stream.is_energy for stream in block.streams)]
     stamps = as_index(np.unique(np.concatenate([block.time for block in blocks])), zone)
     rows = rows.added(energies)
-    readings = Rows([*rows.around(energies, EARLIER_ROWS).blocks, *others]).readings(namer)
+    with warnings.catch_warnings():
+        # The earlier steps lack their other readings here, and only here.
+        warnings.filterwarnings("ignore", "the readings make", PydsseWarning)
+        readings = Rows([*rows.around(energies, EARLIER_ROWS).blocks, *others]).readings(namer)
     if readings is not None and (first := _first_news(readings, stamps[0], tracked)) < len(readings):
         return Intake(readings[first:], rows)
     stream = energies[0].streams[0]
