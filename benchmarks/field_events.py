@@ -1,5 +1,7 @@
 """Outages and switching that nothing reports, at random places and times in simulated field cases."""
 
+import contextlib
+import importlib
 import json
 import os
 import sys
@@ -101,7 +103,7 @@ def simulated(study: Study, public: Path, name: str, count: int) -> tuple[Path, 
     case, script = study.folder / f"{name}-{study.seed}-{count}", public / "feeders" / FEEDERS[name]
     if not (case / "events.json").exists():
         sys.path.append(str(public / "tools"))
-        import fieldcase
+        fieldcase = importlib.import_module("fieldcase")
 
         feeder = pydsse.load_feeder(script)
         ties = {
@@ -109,14 +111,20 @@ def simulated(study: Study, public: Path, name: str, count: int) -> tuple[Path, 
             for each in feeder.elements
             if each.kind == "line" and not each.status and each.nodes.max() < len(feeder.nodes)
         }
-        events = (
-            random_events(fieldcase.Survey(script), ties, count, np.random.default_rng(study.seed))
-            if count
-            else []
-        )
-        fieldcase.make(
-            script, case, DAYS, study.seed, events=[pair for each in events for pair in each.commands()]
-        )
+        random = np.random.default_rng(study.seed)
+        while True:
+            events = random_events(fieldcase.Survey(script), ties, count, random) if count else []
+            with contextlib.suppress(
+                AssertionError
+            ):  # OpenDSS finds no solution for some phases that are fed back
+                fieldcase.make(
+                    script,
+                    case,
+                    DAYS,
+                    study.seed,
+                    events=[pair for each in events for pair in each.commands()],
+                )
+                break
         (case / "events.json").write_text(json.dumps(list(map(asdict, events))))
     return case, [Event(**each) for each in json.loads((case / "events.json").read_text())]
 

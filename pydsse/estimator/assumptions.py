@@ -44,6 +44,7 @@ STEADY_SHARE = sum(share * probability for share, probability in STEADY_SHARES)
 NOISE_FLOOR = 0.25  # a share of power or current is taken of at least this much of the usual apparent value
 EXACT = 1e-5  # of a channel's size: the least sigma, which keeps exact readings that repeat each other apart
 GROSS_PROBABILITY = 3e-3
+GROSS_ENERGY_PROBABILITY = 3e-5  # of a plausible size: a register counts, and has no glitches
 GROSS_VOLTAGE_SPREAD = 0.05  # the half-width of a gross error; for other readings, their usual size
 FLIPPED_PROBABILITY = 3e-3
 DEAD_PROBABILITY = 1e-3  # that it reads exactly zero

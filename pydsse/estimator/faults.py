@@ -207,7 +207,10 @@ class _Search:
         now.expected[row, channel] = value - error
         now.sigmas[row, channel] = error / np.sqrt(variance)
 
-        probability = np.full(len(row), assumed.GROSS_PROBABILITY)
+        is_counted = problem.channels.is_energy[channel] & (
+            np.abs(error) < assumed.PLAUSIBLE_SIZES * problem.channel_size[channel]
+        )
+        probability = np.where(is_counted, assumed.GROSS_ENERGY_PROBABILITY, assumed.GROSS_PROBABILITY)
         if self._broken is not None:
             probability = np.maximum(probability, self._broken[active[row], channel])
         width = problem.gross_width[channel] + np.sqrt(variance)

@@ -1,5 +1,7 @@
 """Regulators and capacitors that do not do what their settings ask. Each is a Markov chain, working or not."""
 
+from collections.abc import Callable
+
 import numpy as np
 import scipy.special
 
@@ -11,7 +13,7 @@ from pydsse.grid.feeder import Feeder
 from pydsse.physics.chains import smooth_discrete
 from pydsse.physics.posterior import Posterior
 
-_PICKS = {"min": np.min, "max": np.max, "avg": np.mean}
+_PICKS: dict[str, Callable[..., np.ndarray]] = {"min": np.min, "max": np.max, "avg": np.mean}
 
 
 def malfunctions(

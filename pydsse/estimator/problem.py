@@ -56,7 +56,7 @@ class Problem:
 
         self.usual, spread = self._blind(self._varying(0.0, None))
         self.usual_spread = np.sqrt(spread)
-        self.channel_size = unswitched.channel_size if unswitched else self._channel_sizes()
+        self.channel_size: np.ndarray = unswitched.channel_size if unswitched else self._channel_sizes()
         self.gross_width = self.channel_size * np.where(self.is_voltage, assumed.GROSS_VOLTAGE_SPREAD, 1)
         self.declared_variance = sensors.sigma(np.where(self.is_signed, self.channel_size, self.usual)) ** 2
         self.is_exact = (sensors.absolute / self.channel_size + sensors.share < 2e-4) & ~self.is_report

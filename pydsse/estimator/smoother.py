@@ -116,7 +116,7 @@ class Problems:
                 within,
                 table.samples,
                 samples_within,
-                self._usual and self._usual.of(table, parent),
+                self._usual.of(table, parent) if self._usual else None,
             )
         return self._made[key]
 

@@ -184,10 +184,16 @@ def _across(own: np.ndarray) -> np.ndarray:
 
 
 def _jump_rate(solved: Solved, metered: np.ndarray) -> float:
-    """From the metered devices that stay far outside their range for two rows, as a glitch of a meter does not."""
+    """From the metered devices that stay far outside their range for two rows, as a glitch of a meter does not.
+
+    An energy register has no such glitches, so there one row is enough.
+    """
     p, q, pp, _, qq = np.moveaxis(solved.found.score[:, np.flatnonzero(metered)], 2, 0)
     far = np.maximum(p * p - JUMP_SIGMAS**2 * pp, q * q - JUMP_SIGMAS**2 * qq) > 0
-    lasting = far[1:] & far[:-1]
+    counted = np.isin(
+        np.flatnonzero(metered), solved.problem.equations.device[solved.problem.channels.is_energy]
+    )
+    lasting = far[1:] & (far[:-1] | counted)
     return min(float(_ratio(lasting.sum(), lasting.size * assumed.LASTING_JUMP_SHARE)), 1.0)
 
 

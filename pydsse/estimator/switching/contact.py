@@ -16,7 +16,10 @@ from pydsse.metering.sensors import Sensors
 NOT_DUE, GAP, SILENT, IDLE, DRAWING, UNCLEAR, ZERO, SUPPLIED = range(8)
 _IS_DARK = np.isin(np.arange(8), (SILENT, IDLE, ZERO))
 _IS_HEARD = np.isin(np.arange(8), (DRAWING, SUPPLIED))
+_BY_LEVEL = np.array([SILENT, IDLE, ZERO, UNCLEAR, SUPPLIED], np.int8)
 _WRONG_PHASE, _WRONG_SECTION = np.log([assumed.WRONG_PHASE_PROBABILITY, assumed.HEARD_WITHOUT_SUPPLY])
+
+Count = np.ndarray | np.integer | int
 
 
 class Meters:
@@ -25,6 +28,7 @@ class Meters:
     def __init__(self, sensors: Sensors, changes: Changes) -> None:
         channels = sensors.channels
         feeder, places, self.changes = channels.feeder, changes.channel_places, changes
+        self._device = np.where(channels.place == "device", channels.index, -1)
         self._is_voltage = channels.of("v")
         at_node = (channels.place == "node") & ~np.isin(channels.node, feeder.source_nodes)
         is_power = channels.of("p") & (at_node | (channels.place == "device"))
@@ -45,6 +49,12 @@ class Meters:
             lambda state: changes.cut_off(state, self.places)
         )
 
+    def cut_off(self, state: State) -> np.ndarray:
+        """A mask of the channels that lack supply, and of the powers of devices that lack a phase."""
+        changes = self.changes
+        lacking = changes.feeder.branches.device[changes.cut_off(state, changes.branch_places)]
+        return np.append(self.inside(state), False)[self.of_channel] | np.isin(self._device, lacking)
+
     def shown(self, series: Series) -> tuple[np.ndarray, np.ndarray]:
         """The meters of a series, and (rows, those) what they show."""
         columns = np.flatnonzero(self._used[series.columns])
@@ -54,11 +64,8 @@ class Meters:
         found = np.int8(SILENT) + (values >= 0) + (values > 0)
         volts = self._is_voltage[channel]
         level = values[volts] / self._usual_volts[channel[volts], None]
-        found[volts] = np.select(
-            [level >= assumed.SUPPLIED_VOLTAGE, level >= assumed.SUPPLIED_VOLTAGE / 2, level > 0, level == 0],
-            np.int8([SUPPLIED, UNCLEAR, ZERO, IDLE]),
-            np.int8(SILENT),
-        )
+        shown = (level >= assumed.SUPPLIED_VOLTAGE).view(np.int8) + (level >= assumed.SUPPLIED_VOLTAGE / 2)
+        found[volts] = _BY_LEVEL[shown + (level > 0) + (level >= 0)]
         found = np.maximum.reduceat(found, first) if len(first) else found
         # Exactly 0 V beside some power is a dead channel. Beside none, it is no supply.
         row, step = np.nonzero(level == 0)
@@ -159,7 +166,7 @@ class Contact:
         return float(found + np.log(assumed.FILLED_SHARE) * (int(filled) - int(no_volts)))
 
     def of_transition(self, step: int, old: State, new: State) -> float:
-        """Likewise of the meters that stay dark: against a section that is back, and for a part of it that is not."""
+        """Likewise of the meters that come back together, and of those that stay dark: in a part that is still off, or not."""
         meters, found = self._meters, 0.0
         if old == new or not old:
             return found
@@ -168,6 +175,9 @@ class Contact:
             back = meters.inside(frozenset([change])) & meters.inside(old) & free
             if (still := np.count_nonzero(dark & back) - np.count_nonzero(heard & back)) > 0:
                 found -= _log_coincidence(still, np.count_nonzero(dark & free), np.count_nonzero(free))
+        was_dark = _IS_DARK[self._before[step]] & (self.nearest[step] > GAP)
+        back = was_dark & ~dark & meters.inside(old) & free
+        found += _log_coincidence(back.sum(), (was_dark & ~dark).sum(), was_dark.sum(), share=(1.0, 1.0))
         left = meters.inside(new - old) & meters.inside(old - new)
         if left.any() and (heard & meters.inside(old - new)).any():
             found += _log_coincidence(np.count_nonzero(dark & left), np.count_nonzero(dark), len(dark))
@@ -215,12 +225,14 @@ def _carried(status: np.ndarray, before: np.ndarray) -> np.ndarray:
     return held
 
 
-def _log_coincidence(inside: np.ndarray | int, dark: np.ndarray | int, due: np.ndarray | int) -> np.ndarray:
+def _log_coincidence(
+    inside: Count, dark: Count, due: Count, share: tuple[float, float] = assumed.DROPOUT_SHARE
+) -> np.ndarray:
     """How much likelier it is that so many meters `inside` a section are dark if they must be, than by chance.
 
-    By chance, all the meters that are `due` go dark with one probability, which differs from step to step.
+    By chance, all the meters that are `due` go dark with one probability, whose beta distribution is `share`.
     So it says little that a section is dark while many others are too.
     """
-    a, b = assumed.DROPOUT_SHARE
+    a, b = share
     lit = b + due - dark
     return scipy.special.betaln(a + dark - inside, lit) - scipy.special.betaln(a + dark, lit)

@@ -21,7 +21,7 @@ from pydsse.metering.readings import Readings
 
 WORTH_A_LOOK = -8.0  # log-odds, before any solve
 MOST_PROPOSALS = 6  # of outages at one step, and of other changes
-RIVALRY = 4.0  # log-odds
+RIVALRY = 5.0  # log-odds
 DECISIVE = 1e3  # log-odds, which a solve that fails gets too
 
 Proposals = dict[Change, float]  # with the log-odds that later evidence promises each
@@ -76,7 +76,7 @@ class Evidence:
         statuses = np.vstack([reported, self._reports.latest])[
             :, model.changes.feeder.control_table.kind == "switch"
         ]
-        self.is_reported = (np.abs(np.diff(statuses, axis=0)) >= 1).any(axis=1)
+        self.is_reported = np.logical_or.reduce(np.abs(np.diff(statuses, axis=0)) >= 1, axis=1)
         self._notable, self._volatility = model.flow_steps.volatility(
             self._flows, self.hours, earlier.volatility
         )
@@ -224,17 +224,18 @@ class Evidence:
         root, so it counts by its sigmas.
         """
         networks, found = list(map(self._visible, states)), np.zeros(len(states))
-        families = [
-            frozenset("outage" if each.kind == "outage" else each for each in network) for network in networks
-        ]
-        is_kin = np.array([[family == other for other in families] for family in families])
-        # An outage that is far behind its kin on other grounds is not solved, and shares the lot of their leader.
-        leader = np.where(is_kin, odds, -np.inf).argmax(axis=1)
+        others = [frozenset(change for change in network if change.kind != "outage") for network in networks]
+        has_outage = np.array([network != rest for network, rest in zip(networks, others, strict=True)])
+        same_otherwise = np.array([[one == other for other in others] for one in others])
+        # An outage that is far behind on other grounds is not solved, and shares the lot of what it trails.
+        leader = np.where(same_otherwise, odds, -np.inf).argmax(axis=1)
         networks = [
-            networks[k if odds[k] > odds[first] - RIVALRY else first] for k, first in enumerate(leader)
+            networks[first if has_outage[k] and odds[k] < odds[first] - RIVALRY else k]
+            for k, first in enumerate(leader)
         ]
+        is_kin = same_otherwise & (has_outage[:, None] == has_outage)
         if not any(self.contact.stop_together(step, network) for network in set(networks)):
-            is_kin |= np.array([[family == other - {"outage"} for other in families] for family in families])
+            is_kin |= same_otherwise & has_outage
         for clock in self._clocks if len(set(networks)) > 1 else ():
             if (row := clock.row_of(step)) is None or self._is_split(step):
                 continue

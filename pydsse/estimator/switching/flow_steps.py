@@ -136,7 +136,7 @@ def _carried(problems: Problems, changes: Changes, channel: int) -> np.ndarray:
     ends = feeder.branches.ends
     on_phase = tree.is_phase[ends]
     position = np.append(tree.start, -1)[ends]
-    nodes, sign = [int(channels.node[channel])], -1.0
+    nodes, sign = channels.node[[channel]], -1.0
     if channels.place[channel] != "node":
         rows = channels.terminal_rows(channel)
         metered, others = (

@@ -26,11 +26,13 @@ class Rows:
         self, model: Model, table: Table, steps: np.ndarray, reports: Reports, status: np.ndarray
     ) -> None:
         self._model, self.steps, self.hours, self._reports = model, steps, table.hours, reports
-        self._meter = model.meters.of_channel[table.columns]
         # That these meters lack supply is the evidence of contact.
         unusable = np.pad((status == UNCLEAR) | (status == ZERO), ((0, 0), (0, 1)))
         if unusable.any():
-            table = replace(table, values=np.where(unusable[:, self._meter], np.nan, table.values))
+            table = replace(
+                table,
+                values=np.where(unusable[:, model.meters.of_channel[table.columns]], np.nan, table.values),
+            )
         self._table, self._usual = table, model.problems.of(table)
         self.screen = model.screen(self._usual)
         self._known: dict[tuple[object, State], dict[int, np.ndarray]] = {}
@@ -64,7 +66,7 @@ class Rows:
         return problem, survey_observations(problem, table, Reports(reports.state[rows], latest))
 
     def _cut_off(self, state: State) -> np.ndarray:
-        return np.append(self._model.meters.inside(state), False)[self._meter]
+        return self._model.meters.cut_off(state)[self._table.columns]
 
     def _log_likelihoods(self, state: State, rows: slice) -> np.ndarray:
         """With the likeliest faults. It is given the powers that read zero, which are no proof of an outage."""
@@ -75,9 +77,22 @@ class Rows:
         found = problem.judge(only_idle, ("log_determinant", "count"), decided=False).log_evidence
         if len(some := np.flatnonzero(idle.any(axis=1) | ~np.isfinite(found))):
             found[some] = faults.log_probability(problem, only_idle[some])
-        found = faults.log_probability(problem, given) - found
+        whole = faults.log_probability(problem, given)
+        if any(
+            change.closed >= 0 for change in state
+        ):  # power on a new path may meet errors of the script that no history showed
+            error = (
+                assumed.PRIMARY_IMPEDANCE_SPREAD * (problem.usual - self._usual.usual) * problem.is_voltage
+            )
+            noise = error**2 + (
+                np.zeros(given.values.shape) if given.added_noise is None else given.added_noise
+            )
+            whole = np.logaddexp(
+                whole, faults.log_probability(problem, replace(given, added_noise=noise))
+            ) - np.log(2)
+        found = whole - found
         # A meter that is heard in a dead section is elsewhere in truth, and fits there as well as usual.
         heard = self._cut_off(state) & (np.abs(self._table.values[rows]) > 0)
         if heard.any():
-            found -= heard @ np.log(2 * np.pi * np.e * self._usual.prediction_variance.clip(1e-30)) / 2
+            found -= heard @ (1 + np.log(2 * np.pi * self._usual.prediction_variance.clip(1e-30))) / 2
         return np.nan_to_num(found, nan=-1e12, neginf=-1e12, posinf=-1e12)

@@ -1,7 +1,7 @@
 """An estimate with its dead nodes at 0 V, its incidents, and bars that reach the networks still in question."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -26,8 +26,7 @@ def without_cut_off(table: Table, model: Model, state: State) -> Table:
     """Meters that lack supply have said all that they can."""
     if not state:
         return table
-    meter = model.meters.of_channel[table.columns]
-    cut_off = np.append(model.meters.inside(state), False)[meter]
+    cut_off = model.meters.cut_off(state)[table.columns]
     return replace(table, values=np.where(cut_off, np.nan, table.values))
 
 
@@ -45,7 +44,14 @@ def concluded(
     rows = list(_malfunctioning(estimate, malfunctions))
     for step in range(len(estimate.time)) if course.chances else ():
         if chances := course.chances.get(first + step):
-            _cover(estimate, step, model, state, chances, course.contradicting.get((first + step, state), []))
+            _cover(
+                estimate,
+                step,
+                model,
+                state,
+                chances,
+                course.contradicting.get((first + step, state), np.zeros(0, int)),
+            )
             rows += [
                 _incident(estimate, step, model, each, *_described(model.changes, each, state, chances))
                 for each in sorted(state)
@@ -136,7 +142,7 @@ def _cover(
     model: Model,
     taken: State,
     chances: dict[State, float],
-    contradicting: Sequence[int],
+    contradicting: np.ndarray,
 ) -> None:
     """The script may have a `contradicting` meter's whole lateral on the wrong phase."""
     if estimate.v_sigma is None:
@@ -239,4 +245,4 @@ def _not_supplied(estimate: Estimate, step: int, model: Model, change: Change) -
     if estimate.power is not None and usual[supplied].sum() > 0:
         level = np.nan_to_num(estimate.power[step, supplied].real.sum() / usual[supplied].sum(), nan=1.0)
     lost = share_at(low & model.changes.nodes_behind(change)) * feeder.loads
-    return np.count_nonzero(lost), max(float(level * lost @ usual), 0.0)
+    return int(np.count_nonzero(lost)), max(float(level * lost @ usual), 0.0)

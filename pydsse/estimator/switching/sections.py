@@ -70,7 +70,7 @@ class Runs:
 
     def holds(self, owner: int, places: np.ndarray) -> np.ndarray:
         own = slice(*np.searchsorted(self.owner, [owner, owner + 1]))
-        return ((places >= self.start[own, None]) & (places < self.stop[own, None])).any(axis=0)
+        return np.logical_or.reduce((places >= self.start[own, None]) & (places < self.stop[own, None]))
 
     def of(self, owners: np.ndarray) -> "Runs":
         """Those of some rising owners, which are numbered anew."""
