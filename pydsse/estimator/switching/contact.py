@@ -179,7 +179,7 @@ class Contact:
         back = was_dark & ~dark & meters.inside(old) & free
         found += _log_coincidence(back.sum(), (was_dark & ~dark).sum(), was_dark.sum(), share=(1.0, 1.0))
         left = meters.inside(new - old) & meters.inside(old - new)
-        if left.any() and (heard & meters.inside(old - new)).any():
+        if left.any() and back.any():
             found += _log_coincidence(np.count_nonzero(dark & left), np.count_nonzero(dark), len(dark))
         return float(found)
 
@@ -193,17 +193,21 @@ class Contact:
         return bool((self.nearest[steps, self._meters.inside(new) & ~self._meters.inside(old)] == IDLE).any())
 
     def comes_back(self, step: int, state: State) -> bool:
-        """Some meters that were dark in this state are heard again."""
+        """Some meters that were dark in this state are no longer so."""
         inside = self._meters.inside(state)
-        return bool((_IS_HEARD[self.nearest[step, inside]] & _IS_DARK[self._before[step, inside]]).any())
+        return bool(
+            (
+                (self.nearest[step, inside] > GAP)
+                & ~_IS_DARK[self.nearest[step, inside]]
+                & _IS_DARK[self._before[step, inside]]
+            ).any()
+        )
 
     def still_dark(self, step: int, state: State) -> Iterable[int]:
-        """The largest sections of a state's outages in which no meter is heard."""
+        """The largest sections of a state's outages in which all meters are dark."""
         meters, runs, status = self._meters, self._meters.changes.sections.runs, self.nearest[step]
         dark = _IS_DARK[status] & meters.inside(state)
-        totals = runs.totals(
-            meters.places, np.column_stack([dark, _IS_HEARD[status] | ~meters.inside(state)])
-        )
+        totals = runs.totals(meters.places, np.column_stack([dark, ~dark]))
         count = np.where(totals[:, 1] == 0, totals[:, 0], 0)
         for section in np.argsort(-count, kind="stable")[: np.count_nonzero(count)].tolist():
             if dark[own := runs.holds(section, meters.places)].any():

@@ -21,6 +21,7 @@ from pydsse.metering.readings import Readings
 
 WORTH_A_LOOK = -8.0  # log-odds, before any solve
 MOST_PROPOSALS = 6  # of outages at one step, and of other changes
+KEPT_STEPS = 13
 RIVALRY = 5.0  # log-odds
 DECISIVE = 1e3  # log-odds, which a solve that fails gets too
 
@@ -34,7 +35,7 @@ class Earlier:
     hours: float = -np.inf  # since 1970
     meters: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # their keys
     status: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int8))
-    flows: dict[str, float] = field(default_factory=dict)  # by channel
+    flows: dict[str, Sequence[float]] = field(default_factory=dict)  # by channel, of the last KEPT_STEPS
     volatility: float = 0.0  # see FlowSteps.volatility
     reported: np.ndarray = field(default_factory=lambda: np.zeros(0))  # by control, or NaN
 
@@ -59,6 +60,10 @@ class Evidence:
         self._model, self._readings, self._tables = model, readings, tables
         self.time = hours_of(readings.time)
         self.hours = np.diff(self.time, prepend=earlier.hours)
+        self._causal, self._longest_mean = (
+            causal,
+            readings.sensors.mean_over.max(initial=0) / np.timedelta64(1, "h"),
+        )
         self._span = span = max((series.span for series in readings.series), default=1)
         self._reach = 2 * span if span > 1 else 1  # steps from a change to the mean that shows it
 
@@ -69,18 +74,19 @@ class Evidence:
         self._reports = _reports(readings, reported)
         self.contact = Contact(model.meters, readings, before, self._behind_reports(), causal)
         keys = [readings.sensors.channels.keys[k] for k in model.flow_steps.columns]
-        self._flows = np.vstack(
-            [[earlier.flows.get(key, np.nan) for key in keys], _snapshots(readings, model.flow_steps.columns)]
+        recent = np.array([earlier.flows.get(key, [np.nan] * KEPT_STEPS) for key in keys]).reshape(
+            -1, KEPT_STEPS
         )
+        self._flows = np.vstack([recent.T, _snapshots(readings, model.flow_steps.columns)])
         # A step that a report accounts for says nothing more.
         statuses = np.vstack([reported, self._reports.latest])[
             :, model.changes.feeder.control_table.kind == "switch"
         ]
         self.is_reported = np.logical_or.reduce(np.abs(np.diff(statuses, axis=0)) >= 1, axis=1)
         self._notable, self._volatility = model.flow_steps.volatility(
-            self._flows, self.hours, earlier.volatility
+            self._flows[KEPT_STEPS - 1 :], self.hours, earlier.volatility
         )
-        flows = dict(zip(keys, self._flows[-1].tolist(), strict=True))
+        flows = dict(zip(keys, self._flows[-KEPT_STEPS:].T.tolist(), strict=True))
         self.last = Earlier(
             self.time[-1], meters, self.contact.last, flows, self._volatility[-1], self._reports.latest[-1]
         )
@@ -113,9 +119,18 @@ class Evidence:
             found.append(Rows(self._model, table, steps, reports, self.contact.nearest[steps]))
         return found
 
-    def _flow_step(self, step: int) -> Step:
-        after = np.where(self.is_reported[step], np.nan, self._flows[step + 1])
-        return Step(self._flows[step], after, self.hours[step], self._volatility[step])
+    def _flow_steps(self, step: int, looks_back: bool) -> list[Step]:
+        """Meters that are found dark as their means arrive went off at some step of the last two intervals."""
+        count, last = 1, step + KEPT_STEPS
+        if looks_back and self._causal:
+            count = int(np.clip(round(2 * self._longest_mean / self.hours[step]), 1, KEPT_STEPS - 1))
+        unreported = np.nan if self.is_reported[step] else 0.0
+        return [
+            Step(
+                self._flows[row - 1], self._flows[row] + unreported, self.hours[step], self._volatility[step]
+            )
+            for row in range(last, last - count, -1)
+        ]
 
     def _promised(self, step: int, change: Change, log_odds: float) -> range:
         """The steps at which a change that shows at this one may have begun."""
@@ -145,7 +160,8 @@ class Evidence:
             candidates = np.flatnonzero(unheard | (silences[at] > 0))
             silence = silences.pop(at)[candidates]
             odds = self._log_start(at, changes.sections.rate[candidates]) + silence
-            odds += flow_steps.of_sections(self._flow_step(at), candidates)
+            shown = [flow_steps.of_sections(each, candidates) for each in self._flow_steps(at, silence.any())]
+            odds += np.where(silence > 0, np.logaddexp.reduce(shown), shown[0])
             for k in _best(odds):
                 kinds = ("outage", "silence") if silence[k] else ("outage",)
                 self._outages[at] += [changes.at(candidates[k], kind) for kind in kinds]
@@ -195,9 +211,13 @@ class Evidence:
             if old != new and not self.contact.turn_off(slice(step, step + self._reach), old, new)
         ]
         if stepping:
-            found[stepping] += self._model.flow_steps.of_transitions(
-                self._flow_step(step), [networks[k] for k in stepping]
-            )
+            pairs = [networks[k] for k in stepping]
+            late = [old < new and self.contact.stop_together(step, new - old) for old, new in pairs]
+            shown = [
+                self._model.flow_steps.of_transitions(each, pairs)
+                for each in self._flow_steps(step, any(late))
+            ]
+            found[stepping] += np.where(late, np.logaddexp.reduce(shown), shown[0])
         return found
 
     def _visible(self, state: State) -> State:
@@ -233,6 +253,11 @@ class Evidence:
             networks[first if has_outage[k] and odds[k] < odds[first] - RIVALRY else k]
             for k, first in enumerate(leader)
         ]
+        # So does any other change that is, unless the screen has just picked it.
+        first, picked = int(odds.argmax()), self.promise.get(step, {})
+        for k, rest in enumerate(others):
+            if odds[k] < odds[first] - RIVALRY and rest - others[first] and not rest & picked.keys():
+                networks[k] = networks[first]
         is_kin = same_otherwise & (has_outage[:, None] == has_outage)
         if not any(self.contact.stop_together(step, network) for network in set(networks)):
             is_kin |= same_otherwise & has_outage
