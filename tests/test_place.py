@@ -145,3 +145,7 @@ def test_bad_options_are_refused(cli):
         "error: the count of new meters is from 1 to 100, not 0\n",
     )
     assert "not 'volts'" in cli("place", "ieee13", "--count", 1, "--kinds", "volts")[2]
+
+
+def test_a_line_that_feeds_nothing_gets_no_flow_meter():
+    assert not any("671680" in row["place"] for row in pydsse.place("ieee13", count=3, kinds="flow"))

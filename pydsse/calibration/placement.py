@@ -18,6 +18,7 @@ from pydsse.estimator.classical import ClassicalEstimator
 from pydsse.estimator.clocks import Clocks
 from pydsse.estimator.fitting import MIN_STEPS, nominal_prior
 from pydsse.estimator.interface import Estimator
+from pydsse.estimator.prior import nominal_size
 from pydsse.grid.feeder import Feeder
 from pydsse.metering.channels import Channels, parse_channels
 from pydsse.metering.measure import base_case, measure
@@ -294,12 +295,17 @@ def _innovations(draws: Draws, meters: Sensors, has_angles: bool, random: np.ran
     """(channels, draws): each new reading less what the estimate expects of it, scaled to a length of 1."""
     channels, count = meters.channels, len(draws.truth)
     seen = np.empty((len(channels), count), np.float32)
+    least_kva = min(nominal_size(channels.feeder), default=1.0)
     # Phasor meters keep their own reference, so the first one's angle says nothing.
     reference = random.normal(0, np.degrees(assumed.ANGLE_SPREAD), (count, 1)) * (not has_angles)
     for part in np.array_split(np.arange(len(channels)), 1 + len(channels) // _CHANNELS_AT_ONCE):
         some = meters[part]
         errors, usual = draws.errors(some.channels), measure(some.channels, draws.truth[:: 1 + count // 64])
-        sigma = some.sigma(np.sqrt(np.mean(usual**2, axis=0))) + assumed.EXACT
+        square, is_power = np.mean(usual**2, axis=0), some.channels.of("p", "q")
+        # As in the estimator, a class does not hold near zero, or an idle line's charging would pass for a voltmeter.
+        apparent = np.bincount(some.channels.meter, square * is_power)[some.channels.meter]
+        square += is_power * assumed.NOISE_FLOOR**2 * np.maximum(apparent, least_kva**2)
+        sigma = some.sigma(np.sqrt(square)) + assumed.EXACT
         errors += reference * some.channels.of("vang") + sigma * random.standard_normal(
             errors.shape, np.float32
         )
