@@ -71,11 +71,12 @@ def _connections(patch: Patch, inquiry: Inquiry) -> None:
     model, flow, tree = patch.model, patch.flow, patch.model.tree
     tried = []
     for k, each in enumerate(model.attachments):
-        is_device = each.element < 0
-        owner = (
-            model.patches.at_bus[each.bus] if is_device else model.patches.feeding_bus[tree.far[each.element]]
-        )
-        if owner == patch.number:
+        if (
+            model.patches.deciding(
+                each.bus if each.element < 0 else tree.far[each.element], len(each.channels)
+            )
+            == patch.number
+        ):
             now = int(inquiry.present(Key("connection", k)))
             direction, power = _through(patch, each, each.options[now])
             others = _shortlist(patch, each, now, direction[0], power.sum(axis=0).real)

@@ -52,12 +52,13 @@ class Parameters:
 
         shows = impedances.matters[impedances.wire] & ((tree.counts(meters)[far] > 0) | tree.in_loop[far])
         shows &= (impedances.part != "reactance") | (2 * demand.has_q.sum() > demand.has_p.sum())
+        is_guessed = np.where(
+            demand.has_p, ~demand.has_q, patches.is_whole
+        )  # a swing follows the day's course
         self.patch = np.concatenate(
             [
                 np.where(shows, patches.feeding_bus[far], -1),
-                np.where(
-                    feeder.live_devices & ~(demand.has_p & demand.has_q), patches.at_bus[tree.device_bus], -1
-                ),
+                np.where(feeder.live_devices & is_guessed, patches.at_bus[tree.device_bus], -1),
             ]
         )
         self.values, self._weight = np.zeros(len(kinds)), np.ones(len(kinds))

@@ -86,6 +86,15 @@ class Patches:
     feeding_bus: np.ndarray  # the patch that owns the elements that feed it
     roots: list[np.ndarray]  # the trunk's buses at which each patch's first and last meters are fed
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether one patch, besides the trunk's, has everything."""
+        return len(self.channels) == 2
+
+    def deciding(self, bus: int, meters: int) -> int:
+        """The patch that decides how something at a bus is connected. With many meters, it would fill its own."""
+        return 0 if meters > OWN // 4 and not self.is_whole else int(self.at_bus[bus])
+
     @classmethod
     def of(cls, tree: Tree, channels: Channels) -> "Patches":
         bus = channels.feeder.buses.of_node[channels.node]

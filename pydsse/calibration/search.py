@@ -156,7 +156,7 @@ class Search:
         model.spikes[is_own] |= gaps.spikes[is_own] & model.demand.is_unusual(is_own)
 
         # Errors in other patches would mostly follow the day's course, as all customers do. So that is no evidence here.
-        ignored = model.demand.courses if len(model.patches.channels) > 2 else model.demand.courses[:0]
+        ignored = model.demand.courses[:0] if model.patches.is_whole else model.demand.courses
         trusted = bands.last_slower_than(beliefs.SHORTEST_PERIOD_HOURS / model.history.hours)
         fit = Regression(
             gaps.filled,
