@@ -33,15 +33,20 @@ class Finding:
     withdrawn: bool = False  # it made the validation worse
 
     @property
+    def is_trusted(self) -> bool:
+        return self.probability >= beliefs.CONFIDENT and not self.withdrawn
+
+    @property
     def applied(self) -> bool:
-        corrects = bool(self.commands) or self.key is not None
-        return corrects and self.probability >= beliefs.CONFIDENT and not self.withdrawn
+        """Whether the folder holds its correction. A clock or a label can only be mended at the readings' source."""
+        is_stored = self.key is not None and self.key.topic not in ("clock", "label")
+        return self.is_trusted and (bool(self.commands) or is_stored)
 
     @property
     def full_note(self) -> str:
         if self.withdrawn:
             return f"{self.note} Not applied: it predicted hidden meters worse."
-        if (self.commands or self.key) and not self.applied:
+        if (self.commands or self.key) and not self.is_trusted:
             return f"{self.note} Not applied: it is not sure enough."
         return self.note
 

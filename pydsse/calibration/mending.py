@@ -22,7 +22,7 @@ def of_todays_network(readings: Readings, findings: list[Finding]) -> Readings:
 
 
 class Mending:
-    """The applied findings about meters, by channel of the readings."""
+    """The trusted findings about meters, by channel of the readings."""
 
     def __init__(self, model: Model, findings: list[Finding], readings: Readings) -> None:
         channels, history = readings.sensors.channels, model.history
@@ -30,7 +30,7 @@ class Mending:
         of_history = np.array([channels.names.index(name) for name in model.channels.names], int)
         self.names, self.factor = list(channels.names), np.ones(len(channels))
         self._late = np.zeros(len(channels), int)  # in steps
-        for key in (each.key for each in findings if each.key and each.applied):
+        for key in (each.key for each in findings if each.key and each.is_trusted):
             value = model.answers[key].value
             if key.topic == "label":
                 self.names[of_history[key.item]] = model.names()[key.item]

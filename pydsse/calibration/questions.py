@@ -180,7 +180,8 @@ class Inquiry:
         for question in self._questions:
             for effect in question.effects[-1:] if question.is_size else question.effects:
                 if change[effect] > question.scale.least_change and log_odds[effect] > to_beat:
-                    found, to_beat = (question, int(cut[effect, 0] + 1) * bands.BLOCK), log_odds[effect]
+                    found = question, int(cut[effect, 0] + 1) * bands.BLOCK
+                    to_beat = float(log_odds[effect])
         return found
 
 

@@ -48,6 +48,8 @@ def impedance_findings(model: Model, scripted: Feeder) -> Iterator[Finding]:
     parameters, impedances, feeder, tree = model.parameters, model.impedances, model.feeder, model.tree
     group, probability = wrong_groups(model)
     values, count = parameters.of_impedances, len(impedances.element)
+    is_material = np.bincount(group, np.abs(values) > 2 * beliefs.IMPEDANCE_TOLERANCE) > 0
+    probability *= is_material
     values[(probability[group] < beliefs.CONFIDENT) | (np.abs(values) < _WORTH_AN_EDIT)] = 0
     wires = np.unique(impedances.wire[values != 0])
     before, after = (impedances.matrices(each, wires) for each in (0 * values, values))

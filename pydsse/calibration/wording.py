@@ -78,8 +78,9 @@ class Wording:
 
     def _evidence(self, answer: Answer, channels: np.ndarray) -> str:
         text = f"The readings prefer this by {answer.sigmas:.0f} sigmas."
-        if len(channels := channels[self._model.is_voltage[channels]]):
-            before, after = np.sqrt(self._varying[:, channels].mean(axis=1))
+        channels = channels[self._model.is_voltage[channels]]
+        before, after = np.sqrt(self._varying[:, channels].sum(axis=1) / max(len(channels), 1))
+        if after < before:  # or else the evidence lies in other meters, or another error is left at these
             text += (
                 f" The volts at its {counted(len(channels), 'meter')} strayed from the script's course by "
                 f"{before:.3%} RMS, and from the corrected one by {after:.3%}."
