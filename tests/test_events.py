@@ -92,6 +92,15 @@ def test_a_stuck_tap_channel_is_a_suspect(regulated):
     assert (np.abs(result.state[:, 0] - taps) < 1e-6).mean() > 0.9 and errors(result, truth)[0].mean() < 5e-4
 
 
+def test_a_reported_tap_outweighs_the_settings(regulated):
+    feeder, readings, _, taps = regulated
+    by_hand = taps[0] - 6 * 0.00625
+    result = pydsse.estimate(
+        feeder, readings[:1].filter(regex="v:src|load").assign(**{"tap:transformer.reg": by_hand})
+    )
+    assert result.state[0, 0] == pytest.approx(by_hand) and result.suspects.empty
+
+
 def test_flows_agree_with_taps_that_are_reported_now_and_then(regulated):
     feeder, readings, _, taps = regulated
     result = pydsse.estimate(

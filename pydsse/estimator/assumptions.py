@@ -64,6 +64,7 @@ OTHER_STATUS_PROBABILITY = {"capcontrol": 0.5, "": 0.05}  # than the script's, b
 POSITION_TOLERANCE = 0.2  # how far a wrong script can shift the apparent position
 LINEAR_CONTROL_ERROR = 1e-3  # of a channel's size: no reading is more exact than a survey's linear controls
 CHANGE_HOURS = (2000.0, 100.0, 12.0, 2.0)  # between changes that no relay explains
+BY_HAND_PROBABILITY = 0.3  # that a reported tap is where a crew or other settings put it
 UNREGULATED_PROBABILITY = 1e-3  # that a regulator does not follow the script's settings
 
 # Controls that stop working

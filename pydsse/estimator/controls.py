@@ -263,6 +263,7 @@ class _Chain:
         moves: np.ndarray | None,
     ) -> None:
         self._positions, self._hours, self._readings, self._moves = positions, hours, readings, moves
+        self._is_reported = ~np.isnan(reported)
         wrong = assumed.WRONG_STATE_PROBABILITY / len(positions)
         self._reports = np.where(
             np.abs(reported[:, None] - positions) > 0.5, wrong, 1
@@ -288,6 +289,7 @@ class _Chain:
         moves = self._moves if regulated else None
         if regulated:
             renewal = np.where(np.isinf(self._hours), 1e-9, renewal)  # the relay also acts on the first step
+            renewal = np.maximum(renewal, assumed.BY_HAND_PROBABILITY * self._is_reported)
         return smooth_discrete(likelihood, renewal, usual, start, moves, smooths)
 
     def posterior(
@@ -317,7 +319,9 @@ class _Chain:
         if independent:
             belief *= self._readings
             if regulated and self._moves is not None:
-                belief *= self._moves[0] + assumed.UNREGULATED_PROBABILITY
+                belief *= self._moves[0] + np.where(
+                    self._is_reported[:, None], 1, assumed.UNREGULATED_PROBABILITY
+                )
         return belief / belief.sum(axis=1, keepdims=True)
 
     def learn(self, controls: Controls, control: int, step: float, is_tap: bool, is_shown: bool) -> None:
