@@ -42,9 +42,8 @@ class ClassicalEstimator(Estimator):
         with one_blas_thread():
             fitted = cls(kind, history.sensors, fit_prior(kind, history, progress, live))
             course = smoothed_course(fitted._model(history.sensors, history.time), history)
-            if (
-                usual := course.without_events()
-            ) is not history and usual.counts.sum() > history.counts.sum() / 2:
+            usual = course.without_events()
+            if usual is not history and usual.counts.sum() > history.counts.sum() / 2:
                 fitted = cls(kind, history.sensors, fit_prior(kind, usual, progress, live))
             elif kind == "nominal":
                 fitted._course = course
@@ -82,12 +81,9 @@ class ClassicalEstimator(Estimator):
             for first in range(0, clocks.rows, rows):
                 tables = clocks.tables(np.arange(first, min(first + rows + look_ahead, clocks.rows)))
                 tables = [without_cut_off(table, course.model, state) for table in tables]
-                result = Window(problems, tables, belief, min(rows, len(tables[0]))).solve(
-                    _wanted(uncertainty)
-                )
-                estimate = concluded(
-                    results.estimate_of(result, uncertainty), result.malfunctions, course, done
-                )
+                window = Window(problems, tables, belief, min(rows, len(tables[0])))
+                result = window.solve(_wanted(uncertainty))
+                estimate = concluded(result, uncertainty, course, done)
                 belief, done = result.belief, done + len(estimate.time)
                 yield from (estimate[start : start + size] for start in range(0, len(estimate.time), size))
 
@@ -104,9 +100,7 @@ class ClassicalEstimator(Estimator):
             window = Window(model.network(state).problems, [table], belief, causal=True, means=means)
             result = window.solve(_wanted(uncertainty))
             belief = result.belief
-            parts.append(
-                concluded(results.estimate_of(result, uncertainty), result.malfunctions, course, steps.start)
-            )
+            parts.append(concluded(result, uncertainty, course, steps.start))
         return replace(belief, switching=memory.as_record()), Estimate.joined(iter(parts), readings.time)
 
     def _model(self, sensors: Sensors, time: pd.DatetimeIndex) -> Model:

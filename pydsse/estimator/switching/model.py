@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from pydsse.estimator.problem import Problem
 from pydsse.estimator.smoother import Problems
-from pydsse.estimator.switching.changes import Changes, State
+from pydsse.estimator.switching.changes import Changes, State, physical
 from pydsse.estimator.switching.contact import Meters
 from pydsse.estimator.switching.flow_steps import FlowSteps
 from pydsse.estimator.switching.networks import Network
@@ -26,3 +26,12 @@ class Model:
             lambda state: Network(problems, state)
         )
         self.screen: Callable[[Problem], Screen] = lru_cache(None)(lambda problem: Screen(problem, changes))
+
+    def visible(self, state: State) -> State:
+        """Without what is too small for any flow meter, if there are such meters."""
+        is_visible = self.flow_steps.is_visible
+        return frozenset(
+            change
+            for change in physical(state)
+            if change.kind != "outage" or is_visible[self.changes.section_of(change)] or not is_visible.any()
+        )

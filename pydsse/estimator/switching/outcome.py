@@ -13,6 +13,8 @@ from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.clocks import Table
 from pydsse.estimator.events import incidents_table
 from pydsse.estimator.interface import Estimate
+from pydsse.estimator.results import estimate_of
+from pydsse.estimator.smoother import Result
 from pydsse.estimator.switching.changes import NORMAL, Change, Changes, State
 from pydsse.estimator.switching.course import Course
 from pydsse.estimator.switching.model import Model
@@ -30,18 +32,16 @@ def without_cut_off(table: Table, model: Model, state: State) -> Table:
     return replace(table, values=np.where(cut_off, np.nan, table.values))
 
 
-def concluded(
-    estimate: Estimate, malfunctions: dict[int, np.ndarray], course: Course, first: int
-) -> Estimate:
-    """For an estimate of the course's steps from `first` on, which all have one network. Its arrays are changed."""
+def concluded(result: Result, uncertainty: bool, course: Course, first: int) -> Estimate:
+    """Of the course's steps from `first` on, which all have one network."""
     model, state = course.model, course.taken(first)
-    estimate = replace(estimate, feeder=model.changes.feeder)
+    estimate = replace(estimate_of(result, uncertainty), feeder=model.changes.feeder)
     table = estimate.feeder.control_table
     reported_open = (table.kind == "switch") & (estimate.state < model.network(state).feeder.state)
     if state or reported_open.any():
         _mark_dead(estimate, model, state)
 
-    rows = list(_malfunctioning(estimate, malfunctions))
+    rows = list(_malfunctioning(estimate, result.malfunctions))
     for step in range(len(estimate.time)) if course.chances else ():
         if chances := course.chances.get(first + step):
             _cover(

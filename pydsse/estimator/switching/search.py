@@ -9,6 +9,7 @@ from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.switching.changes import NORMAL, Change, State, mean_hours, physical
 from pydsse.estimator.switching.evidence import Evidence
 from pydsse.estimator.switching.model import Model
+from pydsse.estimator.switching.proposals import Proposals
 
 MOST_STATES = 24
 MARGIN = 12.0  # log-odds behind the likeliest state, beyond which one is dropped
@@ -37,20 +38,21 @@ class Search:
         ] = {}  # the meters that do, by step and network
 
     def advance(self, evidence: Evidence) -> None:
+        proposals = Proposals(self._model, evidence)
         for step in range(len(evidence.hours)):
-            if step in evidence.stirring or NORMAL not in self.odds or len(self.odds) > 1:
-                self._steps[self._done + step] = self._stepped(evidence, step)
+            if step in proposals.stirring or NORMAL not in self.odds or len(self.odds) > 1:
+                self._steps[self._done + step] = self._stepped(evidence, proposals, step)
         self.reported.update((self._done + np.flatnonzero(evidence.is_reported)).tolist())
         self._done += len(evidence.hours)
 
-    def _stepped(self, evidence: Evidence, step: int) -> _Step:
+    def _stepped(self, evidence: Evidence, proposals: Proposals, step: int) -> _Step:
         earlier, leader = list(self.odds), max(self.odds, key=self.odds.__getitem__)
-        proposals = evidence.proposals(step, leader)
-        promise = evidence.promise.get(step, {})
+        proposed = proposals.at(step, leader)
+        promise = proposals.promise.get(step, {})
         pairs = [
             (old, new)
             for old in earlier
-            for new in self._successors(old, proposals if old in (leader, NORMAL) else [])
+            for new in self._successors(old, proposed if old in (leader, NORMAL) else [])
         ]
         states = list(dict.fromkeys(new for _, new in pairs))
         column = {state: k for k, state in enumerate(states)}
@@ -72,7 +74,7 @@ class Search:
         )
         kept = kept[hope[kept] > odds.max() - MARGIN]
         states = [states[k] for k in kept]
-        odds = odds[kept] + evidence.of_networks(step, states, odds[kept])
+        odds = odds[kept] + evidence.of_networks(step, states, odds[kept], promise)
         odds -= np.logaddexp.reduce(odds)
         self.odds = dict(zip(states, odds.tolist(), strict=True))
         for network in set(map(physical, states)) - {NORMAL}:
