@@ -99,6 +99,8 @@ class Contact:
             inside = (at >= 0) & (at < len(readings))
             cells = np.ix_(at[inside], columns)
             status[cells] = np.maximum(status[cells], found[inside])
+        has_spoken = np.logical_or.accumulate(status > SILENT) | (before != NOT_DUE)
+        status *= has_spoken  # one that never has may not exist
         for steps, behind in excused:
             status[steps[:, None] & behind & _IS_DARK[status]] = UNCLEAR
         held = _carried(status * ((status != GAP) & (status != UNCLEAR)), before)
@@ -111,7 +113,7 @@ class Contact:
     def _falls(self, steps: np.ndarray | int) -> tuple[np.ndarray, np.ndarray]:
         """Masks of the meters that went dark, and of those that could have."""
         status, before = self._status[steps], self._before[steps]
-        could = (status > GAP) & (~_IS_DARK[before] | (status == ZERO) & (before == SILENT))
+        could = (status > GAP) & ~_IS_DARK[before] & ((before != NOT_DUE) | (status != IDLE))
         return could & _IS_DARK[status], could
 
     def of_sections(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -166,20 +168,18 @@ class Contact:
         return float(found + np.log(assumed.FILLED_SHARE) * (int(filled) - int(no_volts)))
 
     def of_transition(self, step: int, old: State, new: State) -> float:
-        """Likewise of the meters that come back together, and of those that stay dark: in a part that is still off, or not."""
+        """Likewise of the meters that stay dark: against a section that is back, and for a part of it that is not."""
         meters, found = self._meters, 0.0
         if old == new or not old:
             return found
-        dark, heard, free = _IS_DARK[self.nearest[step]], _IS_HEARD[self.nearest[step]], ~meters.inside(new)
+        dark, free = _IS_DARK[self.nearest[step]], ~meters.inside(new)
+        lit = ~dark & (self.nearest[step] > GAP)
         for change in sorted(old):
             back = meters.inside(frozenset([change])) & meters.inside(old) & free
-            if (still := np.count_nonzero(dark & back) - np.count_nonzero(heard & back)) > 0:
+            if (still := np.count_nonzero(dark & back) - np.count_nonzero(lit & back)) > 0:
                 found -= _log_coincidence(still, np.count_nonzero(dark & free), np.count_nonzero(free))
-        was_dark = _IS_DARK[self._before[step]] & (self.nearest[step] > GAP)
-        back = was_dark & ~dark & meters.inside(old) & free
-        found += _log_coincidence(back.sum(), (was_dark & ~dark).sum(), was_dark.sum(), share=(1.0, 1.0))
         left = meters.inside(new - old) & meters.inside(old - new)
-        if left.any() and back.any():
+        if left.any() and self.comes_back(step, old - new):
             found += _log_coincidence(np.count_nonzero(dark & left), np.count_nonzero(dark), len(dark))
         return float(found)
 
@@ -207,7 +207,7 @@ class Contact:
         """The largest sections of a state's outages in which all meters are dark."""
         meters, runs, status = self._meters, self._meters.changes.sections.runs, self.nearest[step]
         dark = _IS_DARK[status] & meters.inside(state)
-        totals = runs.totals(meters.places, np.column_stack([dark, ~dark]))
+        totals = runs.totals(meters.places, np.column_stack([dark, ~dark & (status > GAP)]))
         count = np.where(totals[:, 1] == 0, totals[:, 0], 0)
         for section in np.argsort(-count, kind="stable")[: np.count_nonzero(count)].tolist():
             if dark[own := runs.holds(section, meters.places)].any():
@@ -229,14 +229,12 @@ def _carried(status: np.ndarray, before: np.ndarray) -> np.ndarray:
     return held
 
 
-def _log_coincidence(
-    inside: Count, dark: Count, due: Count, share: tuple[float, float] = assumed.DROPOUT_SHARE
-) -> np.ndarray:
+def _log_coincidence(inside: Count, dark: Count, due: Count) -> np.ndarray:
     """How much likelier it is that so many meters `inside` a section are dark if they must be, than by chance.
 
-    By chance, all the meters that are `due` go dark with one probability, whose beta distribution is `share`.
+    By chance, all the meters that are `due` go dark with one probability, which differs from step to step.
     So it says little that a section is dark while many others are too.
     """
-    a, b = share
+    a, b = assumed.DROPOUT_SHARE
     lit = b + due - dark
     return scipy.special.betaln(a + dark - inside, lit) - scipy.special.betaln(a + dark, lit)

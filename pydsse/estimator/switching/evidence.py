@@ -11,7 +11,7 @@ from pydsse.estimator import assumptions as assumed
 from pydsse.estimator.clocks import Table, hours_of
 from pydsse.estimator.controls import Reports
 from pydsse.estimator.switching.changes import Change, State, physical
-from pydsse.estimator.switching.contact import SILENT, Contact
+from pydsse.estimator.switching.contact import NOT_DUE, Contact
 from pydsse.estimator.switching.flows import Flows, Recent
 from pydsse.estimator.switching.likelihoods import Rows
 from pydsse.estimator.switching.model import Model
@@ -60,7 +60,7 @@ class Evidence:
         self.is_reported = np.logical_or.reduce(np.abs(np.diff(statuses, axis=0)) >= 1, axis=1)
 
         meters = model.meters.keys
-        before = np.full(len(meters), SILENT, np.int8)
+        before = np.full(len(meters), NOT_DUE, np.int8)
         before[np.isin(meters, earlier.meters)] = earlier.status[np.isin(earlier.meters, meters)]
         self.contact = Contact(model.meters, readings, before, self._behind_reports(), causal)
         self.flows = flows = Flows(
