@@ -27,7 +27,7 @@ RECORDS = {"generation": "pv", "under-recording": "theft"}
 def simulated(study: Study, public: Path, name: str, variant: str) -> Path:
     case = study.folder / (name if variant == "plain" else f"{name}-{variant}")
     if not (case / "truth/v_pu.parquet").exists():
-        arguments = [
+        arguments: list[str | Path] = [
             public / "tools/fieldcase.py",
             public / "feeders" / FEEDERS[name],
             case,
@@ -118,7 +118,7 @@ def rows_of(study: Study, public: Path, name: str, variant: str) -> Iterator[tup
     files, start = [case / "scada.parquet", case / "ami.parquet"], time.process_time()
     result = pydsse.calibrate(script, files, case / "sensors.csv", out=case / "calibrated", force=True)
     seconds, master = time.process_time() - start, result.path / "Master.dss"
-    arguments = [
+    arguments: list[str | Path] = [
         public / "tools/score.py",
         case,
         "--model",

@@ -1,6 +1,7 @@
 """The readings that calibration works on: whole blocks of intervals, with a row for each channel or device."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -86,7 +87,7 @@ class History:
 
     def at(self, intervals: np.ndarray) -> "History":
         """The intervals of a mask."""
-        arrays = {
+        arrays: dict[str, Any] = {
             name: each[..., intervals] for name, each in vars(self).items() if isinstance(each, np.ndarray)
         }
         return replace(self, time=self.time[intervals], **arrays)

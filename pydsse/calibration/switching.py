@@ -80,7 +80,8 @@ def likeliest_transfer(model: Model, flow: Linearisation) -> Transfer | None:
     options, latest = _options(model.feeder, model.tree), slice(-FEWEST_INTERVALS, None)
     if not options:
         return None
-    log_prior, statuses = np.log(beliefs.WRONG_SWITCHING / len(options)), {}
+    log_prior = np.log(beliefs.WRONG_SWITCHING / len(options))
+    statuses: Statuses = {}
 
     def cost(tried: Statuses) -> float:
         try:

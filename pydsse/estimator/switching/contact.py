@@ -117,7 +117,7 @@ class Contact:
         return could & _IS_DARK[status], could
 
     def of_sections(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The steps and the sections in which more meters go dark than are heard, and `of_state` for those outages."""
+        """The steps and the sections in which most meters go dark, and `of_state` for those outages."""
         meters, sections = self._meters, self._meters.changes.sections
         steps = np.flatnonzero((self._status != self._before).any(axis=1) & (self._status > GAP).any(axis=1))
         fell, could = self._falls(steps)
@@ -127,7 +127,7 @@ class Contact:
             return sections.runs.totals(meters.places, values.T)
 
         inside, heard = totals(fell), totals(_IS_HEARD[status])
-        cells = section, row = np.nonzero(inside > heard)
+        cells = section, row = np.nonzero(inside > totals(could & ~fell))
         gain = _log_coincidence(inside[cells], fell.sum(axis=1)[row], could.sum(axis=1)[row])
         if (misplaced := heard[cells]).any():
             is_one_conductor = sections.openings.conductor[sections.likeliest[section]] != ALL
@@ -154,7 +154,7 @@ class Contact:
         heard, (fell, could) = _IS_HEARD[status] & inside, self._falls(step)
         came_back = np.count_nonzero(heard & _IS_DARK[self._before[step]])
         found = max(came_back, heard.sum() - (_IS_DARK[status] & inside).sum()) * _WRONG_SECTION
-        if not (fell & inside).any():
+        if not (fell & inside).any() or (_IS_DARK[status] & inside).sum() <= (could & ~fell & inside).sum():
             return float(found)
         found += _log_coincidence((fell & inside).sum(), fell.sum(), could.sum())
         on_any_phase = meters.inside(frozenset(change for change in state if change.conductor == ALL))
@@ -178,7 +178,7 @@ class Contact:
             back = meters.inside(frozenset([change])) & meters.inside(old) & free
             if (still := np.count_nonzero(dark & back) - np.count_nonzero(lit & back)) > 0:
                 found -= _log_coincidence(still, np.count_nonzero(dark & free), np.count_nonzero(free))
-        left = meters.inside(new - old) & meters.inside(old - new)
+        left = meters.inside(new - old) & meters.inside(old - new) & _IS_DARK[self._before[step]]
         if left.any() and self.comes_back(step, old - new):
             found += _log_coincidence(np.count_nonzero(dark & left), np.count_nonzero(dark), len(dark))
         return float(found)
@@ -189,8 +189,9 @@ class Contact:
         return bool(2 * np.count_nonzero(self._falls(step)[0] & inside) > np.count_nonzero(inside))
 
     def turn_off(self, steps: slice, old: State, new: State) -> bool:
-        """Some loads in what goes off may just have turned themselves off."""
-        return bool((self.nearest[steps, self._meters.inside(new) & ~self._meters.inside(old)] == IDLE).any())
+        """What goes off is a load or two that read zero, and so may have turned themselves off."""
+        status = self.nearest[steps, self._meters.inside(new) & ~self._meters.inside(old)]
+        return bool(np.count_nonzero(status.any(axis=0)) <= 2 and (status == IDLE).any())
 
     def comes_back(self, step: int, state: State) -> bool:
         """Some meters that were dark in this state are no longer so."""

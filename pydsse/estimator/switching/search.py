@@ -56,9 +56,12 @@ class Search:
         ]
         states = list(dict.fromkeys(new for _, new in pairs))
         column = {state: k for k, state in enumerate(states)}
+        is_restoring = {old: evidence.contact.comes_back(step, old) for old in earlier}
         joint = np.full((len(earlier), len(states)), -np.inf)
         for (old, new), shown in zip(pairs, evidence.of_transitions(step, pairs), strict=True):
-            joint[earlier.index(old), column[new]] = self._log_prior(old, new, evidence.hours[step]) + shown
+            joint[earlier.index(old), column[new]] = (
+                self._log_prior(old, new, evidence.hours[step], is_restoring[old]) + shown
+            )
         for row, old in zip(joint, earlier, strict=True):
             if old and not self._model.meters.inside(old).any():
                 # Loads that dropped by themselves come back too. So that step ends an outage, and does not prove it.
@@ -107,14 +110,16 @@ class Search:
                     return False
         return True
 
-    def _log_prior(self, old: State, new: State, hours: float) -> float:
+    def _log_prior(self, old: State, new: State, hours: float, is_restoring: bool) -> float:
         found = 0.0
         for change in sorted(old | new):
             ending = -np.expm1(-min(hours / mean_hours(change), 10))
             if change not in old:
                 changes = self._model.changes
-                staged = assumed.STAGED_PROBABILITY * sum(
-                    changes.share_within(change, each) for each in sorted(old - new)
+                staged = (
+                    is_restoring
+                    * assumed.STAGED_PROBABILITY
+                    * sum(changes.share_within(change, each) for each in sorted(old - new))
                 )
                 found += np.log(changes.starts_an_hour(change) * mean_hours(change) * ending + staged)
             else:
