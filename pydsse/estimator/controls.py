@@ -264,6 +264,9 @@ class _Chain:
     ) -> None:
         self._positions, self._hours, self._readings, self._moves = positions, hours, readings, moves
         self._is_reported = ~np.isnan(reported)
+        if moves is not None:  # it may stay where it is reported, whatever its relay asks
+            is_there = np.abs(reported[:, None] - positions) <= 0.5
+            moves[0] = np.maximum(moves[0], assumed.BY_HAND_PROBABILITY * is_there)
         wrong = assumed.WRONG_STATE_PROBABILITY / len(positions)
         self._reports = np.where(
             np.abs(reported[:, None] - positions) > 0.5, wrong, 1
@@ -289,7 +292,7 @@ class _Chain:
         moves = self._moves if regulated else None
         if regulated:
             renewal = np.where(np.isinf(self._hours), 1e-9, renewal)  # the relay also acts on the first step
-            renewal = np.maximum(renewal, assumed.BY_HAND_PROBABILITY * self._is_reported)
+            renewal[np.isinf(self._hours) & self._is_reported] = assumed.BY_HAND_PROBABILITY
         return smooth_discrete(likelihood, renewal, usual, start, moves, smooths)
 
     def posterior(
@@ -319,9 +322,7 @@ class _Chain:
         if independent:
             belief *= self._readings
             if regulated and self._moves is not None:
-                belief *= self._moves[0] + np.where(
-                    self._is_reported[:, None], 1, assumed.UNREGULATED_PROBABILITY
-                )
+                belief *= self._moves[0] + assumed.UNREGULATED_PROBABILITY
         return belief / belief.sum(axis=1, keepdims=True)
 
     def learn(self, controls: Controls, control: int, step: float, is_tap: bool, is_shown: bool) -> None:
