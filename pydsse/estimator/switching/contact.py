@@ -128,7 +128,8 @@ class Contact:
 
         inside, heard = totals(fell), totals(_IS_HEARD[status])
         cells = section, row = np.nonzero(inside > totals(could & ~fell))
-        gain = _log_coincidence(inside[cells], fell.sum(axis=1)[row], could.sum(axis=1)[row])
+        counted = inside[cells] - (totals(fell & (status == IDLE))[cells] > 0)
+        gain = _log_coincidence(counted, fell.sum(axis=1)[row], could.sum(axis=1)[row])
         if (misplaced := heard[cells]).any():
             is_one_conductor = sections.openings.conductor[sections.likeliest[section]] != ALL
             taps = totals(_IS_HEARD[status] * meters.share_of_tap)[cells]
@@ -156,7 +157,9 @@ class Contact:
         found = max(came_back, heard.sum() - (_IS_DARK[status] & inside).sum()) * _WRONG_SECTION
         if not (fell & inside).any() or (_IS_DARK[status] & inside).sum() <= (could & ~fell & inside).sum():
             return float(found)
-        found += _log_coincidence((fell & inside).sum(), fell.sum(), could.sum())
+        # It is no coincidence that one load is idle, only that others go dark with it.
+        counted = (fell & inside).sum() - int((status[fell & inside] == IDLE).any())
+        found += _log_coincidence(counted, fell.sum(), could.sum())
         on_any_phase = meters.inside(frozenset(change for change in state if change.conductor == ALL))
         found += np.where(on_any_phase, _WRONG_SECTION, meters.share_of_tap * _WRONG_PHASE)[heard].sum()
         # An export seldom writes zeros for what it lacks, and a meter with supply seldom reads 0 V.
